@@ -1,0 +1,53 @@
+"""Creating and combining adapters on partitioned layers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from peft import LoraConfig
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ds_peft_patch.adapters import state
+from ds_peft_patch.zero import copies, reads, shards, writes
+
+
+def around_target(config: Any, target: nn.Module) -> AbstractContextManager[None]:
+    """A tuner may read the layer that it wraps, as DoRA does, or change it, as PiSSA does."""
+    base = target.get_base_layer() if isinstance(target, BaseTunerLayer) else target
+    if _needs_only_sizes(config, base):
+        return nullcontext()
+    return writes.editing(shards.partitioned_in(target), f"adding an adapter to a {type(base).__name__}", likely=False)
+
+
+def _needs_only_sizes(config: Any, base: nn.Module) -> bool:
+    if type(config) is not LoraConfig or not isinstance(base, nn.Linear | nn.Embedding | Conv1D):
+        return False
+    variants = [value for name, value in vars(config).items() if name.endswith("_config") and name != "runtime_config"]
+    tied = getattr(config, "ensure_weight_tying", False)
+    return config.init_lora_weights in (True, False, "gaussian") and not (config.use_dora or tied or any(variants))
+
+
+def around_sources(tuner: nn.Module, names: Sequence[str]) -> AbstractContextManager[None]:
+    """The adapters that `add_weighted_adapter` combines. The new one is ordinary until an engine takes it."""
+    return reads.held(shards.partitioned_in(state.adapter_members(tuner, names)), "combining adapters")
+
+
+@contextmanager
+def upcasting(model: nn.Module, name: str) -> Iterator[None]:
+    """PEFT's upcast of an adapter to fp32, which would cast only placeholders or replace them by empty parameters."""
+    members = {id(param) for param in shards.partitioned_in(state.adapter_members(model, [name]))}
+    slots = [(m, key, p, p.dtype) for m in model.modules() for key, p in m._parameters.items() if id(p) in members]
+    yield
+    casts = {}
+    for module, key, param, dtype in slots:
+        wanted = module._parameters.get(key).dtype
+        module._parameters[key], param.data = param, param.data.to(dtype)
+        if wanted != dtype and not shards.engine_of(param):  # An engine has settled on its dtypes.
+            casts[param] = wanted
+    with copies.casting(list(casts), "upcasting the adapter"):
+        for param, dtype in casts.items():
+            param.data = param.data.to(dtype)

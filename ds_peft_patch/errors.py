@@ -1,0 +1,40 @@
+"""What the plugin raises and warns with."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+
+logger = logging.getLogger("ds_peft_patch")
+_warned: set[str] = set()
+
+
+class ZeroPatchError(RuntimeError):
+    """Base class of the plugin's errors."""
+
+
+class UnsupportedError(ZeroPatchError):
+    """The operation cannot give the unpartitioned result."""
+
+
+class RankMismatchError(ZeroPatchError):
+    """The operation needs every rank, and another rank is doing something else."""
+
+
+class PeerError(ZeroPatchError):
+    """Another rank has died, or has failed in its part of the operation."""
+
+
+class PatchWarning(UserWarning):
+    """A patch is not in force, or is running outside what was tested."""
+
+
+def warn_once(message: str) -> None:
+    """Warn without ever raising: this runs inside the user's imports, also under `-W error`."""
+    if message in _warned:
+        return
+    _warned.add(message)
+    try:
+        warnings.warn(f"ds_peft_patch: {message}", PatchWarning, stacklevel=2)
+    except PatchWarning as warning:
+        logger.warning("%s", warning)

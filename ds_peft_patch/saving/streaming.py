@@ -1,0 +1,103 @@
+"""Saving a whole model a part at a time.
+
+The library's own `save_pretrained` writes each part, so key conversions, tied weights and configs are its own. Only
+the numbering of the files and the index are made here.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from ds_peft_patch.zero import reads, shards
+
+_UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
+_WEIGHTS = re.compile(r"(.+?)(?:-\d{5}-of-\d{5})?(\.safetensors|\.bin)")
+
+
+def write_model(
+    state: Mapping[str, Any], folder: str, max_shard_size: int | str, save: Callable[[str, dict[str, Any]], None]
+) -> None:
+    """`state` may hold partitioned parameters. `save(folder, state)` is the library's."""
+    files: list[Path] = []
+    for number, keys in enumerate(_parts(state, _bytes(max_shard_size))):
+        part = Path(folder, f".part{number}")
+        save(str(part), reads.whole_state({key: state[key] for key in keys}, "saving the model", "cpu"))
+        for path in sorted(part.iterdir()):
+            if _WEIGHTS.fullmatch(path.name):
+                files.append(path)
+            elif ".index." not in path.name and path.is_file():
+                os.replace(path, Path(folder, path.name))
+    _number(files, Path(folder), state)
+    for part in Path(folder).glob(".part*"):
+        shutil.rmtree(part)
+
+
+def _size(value: Any) -> int:
+    if not isinstance(value, Tensor):
+        return 0
+    return (value.ds_numel if shards.is_partitioned(value) else value.numel()) * value.element_size()
+
+
+def _parts(state: Mapping[str, Any], limit: int) -> Iterator[list[str]]:
+    """Split between layers, as a conversion may fuse the tensors of one, and keep tied tensors together."""
+    layers: dict[str, list[str]] = {}
+    homes: dict[int, str] = {}
+    for key, value in state.items():
+        layer = re.match(r".*?\.\d+\.|.*\.|", key)
+        layers.setdefault(homes.setdefault(id(value), layer[0] if layer else key), []).append(key)
+    part: list[str] = []
+    total = 0
+    for keys in layers.values():
+        size = sum({id(state[key]): _size(state[key]) for key in keys}.values())
+        if part and total + size > limit:
+            yield part
+            part, total = [], 0
+        part += keys
+        total += size
+    yield part
+
+
+def _number(files: list[Path], folder: Path, state: Mapping[str, Any]) -> None:
+    if not files:
+        return
+    match = _WEIGHTS.fullmatch(files[0].name)
+    assert match
+    stem, suffix = match.groups()
+    if len(files) == 1:
+        os.replace(files[0], folder / (stem + suffix))
+        return
+    weight_map: dict[str, str] = {}
+    for number, path in enumerate(files, 1):
+        name = f"{stem}-{number:05d}-of-{len(files):05d}{suffix}"
+        weight_map |= dict.fromkeys(_keys(path), name)
+        os.replace(path, folder / name)
+    index = {
+        "metadata": {"total_size": sum({id(v): _size(v) for v in state.values()}.values())},
+        "weight_map": weight_map,
+    }
+    base, dot, variant = stem.partition(".")
+    (folder / f"{base}{suffix}.index{dot}{variant}.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+
+def _keys(path: Path) -> list[str]:
+    if path.suffix == ".bin":
+        return list(torch.load(path, map_location="meta", weights_only=True))
+    with safe_open(path, "pt") as file:
+        return list(file.keys())
+
+
+def _bytes(size: int | str) -> int:
+    match = re.fullmatch(r"([\d.]+)\s*([A-Z]*)", str(size).strip().upper())
+    if not match or match[2] not in _UNITS:
+        raise ValueError(f"max_shard_size is a number of bytes or a size such as '5GB', not {size!r}")
+    return int(float(match[1]) * _UNITS[match[2]])
