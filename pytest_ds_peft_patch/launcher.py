@@ -9,6 +9,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import gc
+import importlib
 import json
 import os
 import signal
@@ -75,6 +77,8 @@ def prepare(gpus: bool = False) -> None:
 
     # ZeRO-3 never uses this CPU op, which takes 45 s to compile and leaks 66 MB of shared memory a rank.
     vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
+    with contextlib.suppress(ImportError):  # Every engine imports this, and with it torch's compiler: 1.4 s a rank.
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 
 def run_forked(function: Callable[[], Any], world_size: int, timeout: float, grace: float = _GRACE) -> Outcome:
@@ -88,6 +92,7 @@ def run_forked(function: Callable[[], Any], world_size: int, timeout: float, gra
             return pid
         try:
             os.setsid()
+            gc.freeze()  # DeepSpeed collects often, and each time would copy all of the parent's pages.
             _run_rank(function, seat)
         finally:
             os._exit(1)

@@ -30,9 +30,7 @@ def pytest_configure(config: pytest.Config) -> None:
         importlib.import_module("ds_peft_patch").enable()
 
 
-@pytest.fixture
-def zero3_config() -> dict[str, Any]:
-    """A ZeRO-3 config that keeps no parameter gathered, so that tiny models do not pass by accident."""
+def default_config() -> dict[str, Any]:
     return {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 0.0,
@@ -40,6 +38,12 @@ def zero3_config() -> dict[str, Any]:
         # The default bucket is a buffer of 2 GB on each rank.
         "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 1_000_000},
     }
+
+
+@pytest.fixture
+def zero3_config() -> dict[str, Any]:
+    """A ZeRO-3 config that keeps no parameter gathered, so that tiny models do not pass by accident."""
+    return default_config()
 
 
 @pytest.fixture

@@ -51,3 +51,20 @@ def upcasting(model: nn.Module, name: str) -> Iterator[None]:
     with copies.casting(list(casts), "upcasting the adapter"):
         for param, dtype in casts.items():
             param.data = param.data.to(dtype)
+
+
+def rewriting(model: nn.Module, what: str) -> AbstractContextManager[None]:
+    """Around code that writes into the adapters of `model`, or into `model` itself if it is a prompt encoder."""
+    members = state.adapter_members(model, model.peft_config) if hasattr(model, "peft_config") else model
+    return writes.editing(shards.partitioned_in(members), f"changing the adapter in {what}")
+
+
+def projecting(module: nn.Module) -> AbstractContextManager[None]:
+    """Around the forward of CPT's encoder or of an OFT layer. Only the constrained kind of OFT changes its weights."""
+    if isinstance(module, BaseTunerLayer):
+        flags = [vars(part).get("coft") for part in module.modules()]
+        if not any(any(flag.values()) if isinstance(flag, dict) else flag for flag in flags):
+            return nullcontext()
+    members = state.adapter_members(module, module.active_adapters) if isinstance(module, BaseTunerLayer) else module
+    params = shards.partitioned_in(members)
+    return writes.editing(params, f"running {type(module).__name__}", likely=False, optional=True)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from ds_peft_patch import ranks, versions, zero
 from ds_peft_patch.architectures import registry
-from ds_peft_patch.patching import installer, ledger, patch
+from ds_peft_patch.patching import installer, ledger, patch, wrapped
 
 Original = Callable[..., Any]
 
@@ -50,6 +50,23 @@ def leave_gather(original: Original, context: Any, *error: Any) -> Any:
 @patch("gather_wait", "deepspeed", f"{_INIT}._allgather_params_coalesced", needs=("param_list",))
 def wait_for_every_transfer(original: Original, init: Any, param_list: Any, *args: Any, **kwargs: Any) -> None:
     zero.contexts.gather_completely(original, init, param_list, *args, **kwargs)
+
+
+def _add_bias_outside(original: Original, inputs: Any, weight: Any, bias: Any = None) -> Any:
+    if bias is None:
+        return original(inputs, weight)
+    if weight.requires_grad or not bias.requires_grad:
+        return original(inputs, weight, bias)
+    output = original(inputs, weight)
+    return output + bias.to(output.dtype)
+
+
+@installer("linear_bias", "deepspeed")
+def train_bias_of_frozen_weight(deepspeed: Any) -> Iterator[None]:
+    """0.16's own linear function crashes in backward on LoRA's `bias="all"`: it sets `dim` only for a trained weight."""
+    function = deepspeed.runtime.zero.linear.LinearFunctionForZeroStage3
+    with nullcontext() if "setup_context" in vars(function) else wrapped(function, "apply", _add_bias_outside):
+        yield
 
 
 @patch("load_state_dict", "deepspeed", "DeepSpeedEngine.load_module_state_dict")

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from ds_peft_patch import adapters, saving, zero
-from ds_peft_patch.patching import bind, installer, patch, wrapped
+from ds_peft_patch.patching import bind, installer, patch, replaced, wrapped
 
 Original = Callable[..., Any]
 
@@ -79,8 +79,10 @@ def _wrap_target(original: Original, tuner: Any, config: Any, name: str, target:
 
 
 def _size_shared_weights(original: Original, tuner: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """VeRA and its kin size their shared matrices by the shapes of all targets."""
-    with zero.shards.true_shapes(model):
+    """VeRA and its kin size their shared matrices by the shapes of all targets. FRoD decomposes their values."""
+    if not zero.shards.has_partitioned(model):
+        return original(tuner, model, *args, **kwargs)
+    with zero.reads.on_demand(model, "creating an adapter"):
         return original(tuner, model, *args, **kwargs)
 
 
@@ -104,6 +106,58 @@ _family(
         "_cast_adapter_dtype": _upcast,
     },
 )
+
+
+@patch("peft_create", "peft", "utils.integrations.gather_params_ctx", needs=("modifier_rank",), aliases=True)
+def gather_by_parameter(original: Original, param: Any, modifier_rank: int | None = 0, fwd_module: Any = None) -> Any:
+    """PEFT gathers only while transformers' global ZeRO-3 config is live, which plain zero.Init does not set."""
+    params = list(param) if isinstance(param, Iterator) else param
+    if not zero.shards.partitioned_in(params):
+        return original(params, modifier_rank, fwd_module)
+    return zero.contexts.gathered_parameters(params, modifier_rank, fwd_module)
+
+
+@patch("peft_create", "peft.tuners.trainable_tokens.layer", "TrainableTokensLayer.update_layer")
+def copy_token_rows(original: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
+    """PEFT's own route for ZeRO-3 demands CUDA, and is taken by the global config."""
+    params = zero.shards.partitioned_in(layer.get_base_layer())
+    if not params:
+        return original(layer, *args, **kwargs)
+    with (
+        zero.reads.held(params, "creating trainable tokens"),
+        replaced(layer, "_collect_token_weights", lambda weight, rows, *_: weight[rows].clone()),
+    ):
+        return original(layer, *args, **kwargs)
+
+
+def _rewrite_adapter(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """These write into the adapter's tensors directly."""
+    with adapters.create.rewriting(model, original.__name__):
+        return original(model, *args, **kwargs)
+
+
+def _project_in_forward(original: Original, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """CPT and constrained OFT project their weights as they run, and DeepSpeed drops that with the gathered copy."""
+    with adapters.create.projecting(module):
+        return original(module, *args, **kwargs)
+
+
+patch("peft_edit", "peft.utils.hotswap", "hotswap_adapter_from_state_dict", aliases=True)(_rewrite_adapter)
+patch("peft_edit", "peft.tuners.cartridge.model", "CartridgeEncoder.load_prompt_embeddings")(_rewrite_adapter)
+patch("peft_edit", "peft.tuners.cpt.model", "CPTEmbedding.forward")(_project_in_forward)
+_family("peft_edit", "BaseTuner", dict.fromkeys(["update_and_allocate", "resize_modules_by_rank_pattern"], _rewrite_adapter))
+
+
+@installer("peft_edit", "peft")
+def rewrite_where_present(peft: Any) -> Iterator[None]:
+    """Targets that not every supported version has."""
+    oft = peft.tuners.oft.layer
+    targets = [(getattr(oft, name, None), "forward", _project_in_forward) for name in ("Linear", "Conv2d", "Embedding")]
+    with ExitStack() as stack:
+        for owner, method, wrapper in [*targets, (peft.PrefixEncoder, "load_prompt_embeddings", _rewrite_adapter)]:
+            if hasattr(owner, method):
+                stack.enter_context(wrapped(owner, method, wrapper))
+        yield
 
 
 @patch("peft_state_dict", "peft", "get_peft_model_state_dict", needs=("state_dict", "adapter_name"), aliases=True)

@@ -14,6 +14,12 @@ from ds_peft_patch.ranks import channels
 from ds_peft_patch.zero import shards, transfer, writes
 
 
+def gathered_parameters(params: Any, modifier_rank: int | None, fwd_module: Any) -> Any:
+    from deepspeed.runtime.zero import GatheredParameters
+
+    return GatheredParameters(params, modifier_rank=modifier_rank, fwd_module=fwd_module)
+
+
 def enter(context: Any, original: Callable[[Any], Any]) -> Any:
     """Leave to DeepSpeed only what is not held already: nested, it raises on 0.20 and empties the parameter on 0.16."""
     if not context.enabled:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 from ds_peft_patch.ranks.channel import Channel, Reply, Request
 from ds_peft_patch.ranks.protocol import Kind
@@ -93,6 +95,19 @@ def held(params: Sequence[Tensor], what: str, *, commits: bool | None = False) -
                 param.ds_active_sub_modules.discard(_PIN)
             if id(param) in placeholders and shards.is_gathered(param) and not param.ds_active_sub_modules:
                 shards.empty(param, placeholders[id(param)])
+
+
+@contextmanager
+def on_demand(module: nn.Module, what: str) -> Iterator[None]:
+    """For code that mostly reads shapes: an operation on a parameter gets its value, and nothing else is gathered."""
+
+    class Substitute(TorchDispatchMode):
+        def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            args, kwargs = tree_map(lambda x: read([x], what)[0] if shards.is_missing(x) else x, (args, kwargs or {}))
+            return operation(*args, **kwargs)
+
+    with shards.true_shapes(module), Substitute():
+        yield
 
 
 def _gather(params: Sequence[Tensor], channel: Channel) -> dict[int, Tensor]:

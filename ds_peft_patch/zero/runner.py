@@ -106,7 +106,8 @@ def adopt_if_partitioned(module: nn.Module) -> None:
 def dismiss(module: nn.Module) -> None:
     if is_adopted(module):
         vars(module)["_parameters"] = dict(module._parameters.items())
-    if getattr(vars(module).get("forward"), "__func__", None) in _FRAMED:
+    forward: Any = vars(module).get("forward")
+    if getattr(forward, "__func__", None) in _FRAMED and forward.__self__ is module:
         del vars(module)["forward"]
     _adopted.discard(module)
 

@@ -52,17 +52,18 @@ def writing(params: Sequence[Tensor], what: str, *, optional: bool = False) -> I
 
 
 @contextmanager
-def editing(params: Sequence[Tensor], what: str, *, agreed: bool | None = None, likely: bool = True) -> Iterator[None]:
+def editing(params: Sequence[Tensor], what: str, *, agreed: bool | None = None, likely: bool = True, optional: bool = False) -> Iterator[None]:
     """Hold `params` whole, and store what the block changes unless it raises on any rank.
 
     Where ranks change a parameter differently, the lowest rank that changed it wins. `agreed` passes on an earlier
-    `agree`. With `likely=False` the other ranks are needed only if something does change.
+    `agree`. With `likely=False` the other ranks are needed only if something does change, and with `optional`
+    a rank that is on its own then keeps the change to its gathered copy.
     """
     params = uncommitted(params)
     if likely:
         refuse_quantized(params, what)
         agreed = agree(params, what) if agreed is None else agreed
-    copy_only = bool(params) and all(map(shards.is_held, params))
+    optional = optional or all(map(shards.is_held, params))
     # With one rank DeepSpeed's gathered copy is the shard itself, so the block always gets a copy of its own.
     originals = {id(param): param.data for param in params if shards.is_gathered(param)}
     with reads.held(params, what, commits=True):
@@ -82,7 +83,7 @@ def editing(params: Sequence[Tensor], what: str, *, agreed: bool | None = None, 
             after = [fingerprint(param.data) for param in params]
             if not likely and after != before:
                 refuse_quantized(params, what)
-                agreed = agree(params, what, optional=copy_only)
+                agreed = agree(params, what, optional=optional)
             if agreed:
                 _commit(params, what, before, after)
             kept = True

@@ -1,0 +1,159 @@
+"""What a distributed test works with: real ZeRO-3, and a single process to compare with."""
+
+import contextlib
+import copy
+import time
+from unittest import mock
+
+import deepspeed
+import tiny
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from transformers.integrations import HfDeepSpeedConfig
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from ds_peft_patch.zero import transfer
+
+OFFLOAD = {"offload_param": {"device": "cpu"}, "offload_optimizer": {"device": "cpu"}}
+
+
+class Job:
+    def __init__(self, config, folder):
+        self.config, self.folder, self.dtype = config, folder, torch.float32
+        self.config["zero_force_ds_cpu_optimizer"] = False
+
+    @property
+    def rank(self):
+        return dist.get_rank()
+
+    @property
+    def world(self):
+        return dist.get_world_size()
+
+    def configure(self, threshold=0, bf16=False, offload=False, zero=None, **top):
+        self.config["zero_optimization"] |= {"stage3_param_persistence_threshold": threshold}
+        self.config["zero_optimization"] |= (OFFLOAD if offload else {}) | (zero or {})
+        self.config |= {"bf16": {"enabled": bf16}, **top}
+        self.dtype = torch.bfloat16 if bf16 else torch.float32
+        return self
+
+    def save(self, model, name="base"):
+        if self.rank == 0:
+            model.save_pretrained(self.folder / name)
+        dist.barrier()
+        return self.folder / name
+
+    def plain(self, cls, path):
+        return cls.from_pretrained(path, torch_dtype=self.dtype).to(tiny.device())
+
+    @contextlib.contextmanager
+    def zero3(self):
+        """While a ZeRO-3 config is live, transformers partitions what it loads."""
+        live = HfDeepSpeedConfig(self.config)
+        yield live
+        unset_hf_deepspeed_config()
+
+    def partitioned(self, cls, path):
+        with self.zero3():
+            model = cls.from_pretrained(path, torch_dtype=self.dtype)
+        assert all(hasattr(param, "ds_id") for param in model.parameters())
+        return model.to(tiny.device())
+
+    def pair(self, build=tiny.llama, **config):
+        """(unpartitioned, partitioned) of a transformers model."""
+        torch.manual_seed(0)
+        model = build(**config)
+        path = self.save(model)
+        return self.plain(type(model), path), self.partitioned(type(model), path)
+
+    def module_pair(self, build):
+        """The same for any module."""
+        torch.manual_seed(0)
+        plain = build().to(tiny.device(), self.dtype)
+        model = copy.deepcopy(plain)
+        deepspeed.zero.Init(module=model, config_dict_or_path=self.config)
+        assert all(hasattr(param, "ds_id") for param in model.parameters())
+        return plain, model
+
+    def engine(self, model, lr=0.1):
+        optimizer = torch.optim.SGD([param for param in model.parameters() if param.requires_grad], lr=lr)
+        return deepspeed.initialize(model=model, optimizer=optimizer, config=copy.deepcopy(self.config))[0]
+
+    def train_plain(self, model, loss=tiny.lm_loss, steps=2, lr=0.1):
+        """One process on every rank's batches. `loss(model, micro step, rank)`."""
+        params = [param for param in model.parameters() if param.requires_grad]
+        optimizer, window = torch.optim.SGD(params, lr=lr), self.config.get("gradient_accumulation_steps", 1)
+        for step in range(steps * window):
+            for rank in range(self.world):
+                if (value := loss(model, step, rank)).requires_grad:
+                    (value / self.world / window).backward()
+            if (step + 1) % window == 0:
+                if self.config["gradient_clipping"]:
+                    torch.nn.utils.clip_grad_norm_(params, self.config["gradient_clipping"])
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def train(self, engine, loss=tiny.lm_loss, steps=2):
+        for step in range(steps * self.config.get("gradient_accumulation_steps", 1)):
+            engine.backward(loss(engine, step, self.rank))
+            engine.step()
+
+    def trained(self, build=tiny.llama, tied=False, **adapter):
+        """A LoRA model after two steps: (unpartitioned, partitioned, the latter's engine)."""
+        plain, model = (tiny.lora(model, **adapter) for model in self.pair(build, tie_word_embeddings=tied))
+        self.train_plain(plain)
+        engine = self.engine(model)
+        self.train(engine)
+        return plain, model, engine
+
+    def same(self, got, want):
+        same(got, want, 2e-2 if self.dtype == torch.bfloat16 else 2e-5)
+
+    def same_weights(self, model, plain):
+        self.same(weights(model), weights(plain))
+
+
+def whole(param):
+    """A parameter's value, rebuilt from its shards by none of the code under test."""
+    if not hasattr(param, "ds_tensor"):
+        return param.detach().clone()
+    own = param.ds_tensor.detach().to(tiny.device())
+    parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, own)
+    return torch.cat(parts)[: param.ds_numel].view(param.ds_shape)
+
+
+def weights(model):
+    return {name: whole(param) for name, param in model.named_parameters()}
+
+
+def same(got, want, tolerance=2e-5):
+    torch.testing.assert_close(got, want, atol=tolerance, rtol=0, check_device=False)
+
+
+def gathered_names(model):
+    return [name for name, param in model.named_parameters() if hasattr(param, "ds_id") and param.numel()]
+
+
+def saved(folder):
+    return {key: value for file in sorted(folder.glob("*.safetensors")) for key, value in load_file(file).items()}
+
+
+@contextlib.contextmanager
+def transfers():
+    """The ds_id of each parameter that the plugin gathers inside the block."""
+    seen, gather = [], transfer.gather
+
+    def recording(params, *args):
+        seen.extend(param.ds_id for param in params)
+        return gather(params, *args)
+
+    with mock.patch.object(transfer, "gather", recording):
+        yield seen
+
+
+def await_file(path):
+    """Wait for another rank without a collective. The test's time limit bounds it."""
+    while not path.exists():
+        time.sleep(0.02)
