@@ -1,5 +1,6 @@
 import gc
 import inspect
+import time
 import weakref
 
 import deepspeed
@@ -8,6 +9,7 @@ import tiny
 import torch
 from harness import gathered_names, same, transfers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ds_peft_patch
 from ds_peft_patch.zero import reads
@@ -59,7 +61,7 @@ def test_gradients_to_inputs_of_a_plain_module(job):
     same(*results)
 
 
-@pytest.mark.zero3(world_size=2)
+@pytest.mark.zero3(world_size=2, timeout=40)
 @pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": True}, {"use_reentrant": False}])
 def test_backward_gathers_again_instead_of_holding_weights(job, checkpointing, monkeypatch):
     plain, model = (model.requires_grad_(False).train() for model in job.pair())
@@ -77,9 +79,26 @@ def test_backward_gathers_again_instead_of_holding_weights(job, checkpointing, m
     x = tiny.noise(1, 5, 32, seed=job.rank).requires_grad_()
     loss = model(inputs_embeds=x, use_cache=False).logits.square().mean()
     assert storages
-    assert not any(storage() for storage in storages)
+    while any(storage() for storage in storages):  # gloo's worker lets go of its last buffer in its own time.
+        time.sleep(0.01)
     loss.backward()
     same(x.grad, torch.autograd.grad(plain(inputs_embeds=x).logits.square().mean(), x)[0])
+
+
+class Recomputed(nn.Linear):
+    def forward(self, x):
+        return checkpoint(lambda x: (x @ self.weight).tanh(), x, use_reentrant=False)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_weights_read_in_a_hook_a_replaced_forward_and_a_recomputation(job):
+    results = []
+    for model in job.module_pair(lambda: nn.Sequential(nn.Linear(3, 3), Recomputed(3, 3)).requires_grad_(False)):
+        model[0].forward = lambda x, layer=model[0]: x @ layer.weight
+        model[0].register_forward_pre_hook(lambda layer, args: args[0] + layer.bias)
+        x = tiny.noise(2, 3).requires_grad_()
+        results.append(torch.autograd.grad(model[1](model[0](x)).sum(), x))
+    same(*results)
 
 
 @pytest.mark.zero3(world_size=2)

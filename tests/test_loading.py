@@ -172,8 +172,8 @@ def test_adalora_prunes_its_ranks(job):
     job.train_plain(pair[0])
     job.train(job.engine(pair[1]))
     for model in pair:
-        names = [name.partition("model.model.")[2] for name, _ in model.named_parameters() if "lora_E" in name]
-        model.peft_config["default"].rank_pattern = {f"model.{name}": [True, False, True, False] for name in names}
+        names = [name for name, _ in model.get_base_model().named_parameters() if "lora_E" in name]
+        model.peft_config["default"].rank_pattern = {name: [True, False, True, False] for name in names}
         model.base_model.update_and_allocate(5)
     job.same_weights(pair[1], pair[0])
     same(*map(peft.get_peft_model_state_dict, pair))

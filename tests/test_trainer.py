@@ -80,4 +80,4 @@ def test_ranks_with_and_without_images(job):
     trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(batches)
     trainer.compute_loss = lambda model, inputs, **_: model(**inputs).loss
     trainer.train()
-    job.same_weights(trainer.model, plain)
+    same(weights(trainer.model), weights(plain), 1e-4)

@@ -161,4 +161,6 @@ def trainer(model, folder, config, data=None, **arguments):
     model = model()
     sgd = torch.optim.SGD, {"params": [param for param in model.parameters() if param.requires_grad], "lr": 0.1}
     data = data or [{"input_ids": ids()[0].cpu(), "labels": ids()[0].cpu()}] * 12
-    return Trainer(model, args, train_dataset=data, optimizer_cls_and_kwargs=sgd)
+    trainer = Trainer(model, args, train_dataset=data, optimizer_cls_and_kwargs=sgd)
+    trainer.model_accepts_loss_kwargs = False  # The model's own mean loss; Trainer's token counts differ by version.
+    return trainer

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from peft import LoraConfig
 from peft.tuners.tuners_utils import BaseTunerLayer
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ds_peft_patch.adapters import state
-from ds_peft_patch.zero import copies, reads, shards, writes
+from ds_peft_patch.errors import UnsupportedError
+from ds_peft_patch.patching import wrapped
+from ds_peft_patch.zero import copies, engines, reads, shards, writes
 
 
 def around_target(config: Any, target: nn.Module) -> AbstractContextManager[None]:
@@ -21,6 +24,21 @@ def around_target(config: Any, target: nn.Module) -> AbstractContextManager[None
     if _needs_only_sizes(config, base):
         return nullcontext()
     return writes.editing(shards.partitioned_in(target), f"adding an adapter to a {type(base).__name__}", likely=False)
+
+
+def check_targets(tuner: Any, model: nn.Module, config: Any) -> None:
+    """Refuse what cannot work before the first layer is replaced."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.MultiheadAttention) and tuner._check_target_module_exists(config, name):
+            refuse_attention(module)
+
+
+def refuse_attention(base: nn.Module) -> None:
+    if isinstance(base, nn.MultiheadAttention) and shards.has_partitioned(base):
+        raise UnsupportedError(
+            "PEFT adapts nn.MultiheadAttention by replacing its parameters in every forward, which ZeRO-3 cannot "
+            "follow.\nTarget its feed-forward layers, or an attention that is built from nn.Linear."
+        )
 
 
 def _needs_only_sizes(config: Any, base: nn.Module) -> bool:
@@ -53,10 +71,23 @@ def upcasting(model: nn.Module, name: str) -> Iterator[None]:
             param.data = param.data.to(dtype)
 
 
-def rewriting(model: nn.Module, what: str) -> AbstractContextManager[None]:
+@contextmanager
+def rewriting(model: nn.Module, what: str) -> Iterator[None]:
     """Around code that writes into the adapters of `model`, or into `model` itself if it is a prompt encoder."""
     members = state.adapter_members(model, model.peft_config) if hasattr(model, "peft_config") else model
-    return writes.editing(shards.partitioned_in(members), f"changing the adapter in {what}")
+    with (
+        writes.editing(shards.partitioned_in(members), f"changing the adapter in {what}"),
+        wrapped(torch.utils, "swap_tensors", _keep_marks),
+    ):
+        yield
+
+
+def _keep_marks(swap: Callable[..., None], param: Tensor, value: Tensor) -> None:
+    """Hot-swapping swaps whole tensors, and DeepSpeed's attributes would go with them."""
+    if shards.is_partitioned(param):
+        param.data = value.detach().to(param)
+    else:
+        swap(param, value)
 
 
 def projecting(module: nn.Module) -> AbstractContextManager[None]:
@@ -67,4 +98,5 @@ def projecting(module: nn.Module) -> AbstractContextManager[None]:
             return nullcontext()
     members = state.adapter_members(module, module.active_adapters) if isinstance(module, BaseTunerLayer) else module
     params = shards.partitioned_in(members)
+    engines.fetch_with(module, params)
     return writes.editing(params, f"running {type(module).__name__}", likely=False, optional=True)

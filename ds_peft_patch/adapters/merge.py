@@ -16,6 +16,7 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer, check_adapters_to_merge
 from torch import Tensor, nn
 
+from ds_peft_patch.adapters import create
 from ds_peft_patch.patching import replaced
 from ds_peft_patch.ranks.channel import Request
 from ds_peft_patch.ranks.protocol import Kind
@@ -27,11 +28,11 @@ _current = threading.local()
 class _Job:
     """One merge or unmerge of one or more layers, on which the ranks agree once."""
 
-    def __init__(self, root: nn.Module, what: str, agreed: bool, names: Sequence[str] | None) -> None:
+    def __init__(self, root: nn.Module, what: str, agreed: bool, names: Sequence[str] | None, safe: bool) -> None:
         self.what, self.agreed = what, agreed
         self.labels = {module: name for name, module in root.named_modules() if isinstance(module, BaseTunerLayer)}
         self.plain = {layer for layer in self.labels if agreed and is_plain_lora(layer)}
-        self._names = names
+        self._names, self._safe = names, safe
         self._factors: dict[int, Tensor] = {}
 
     def adapters(self, layer: Any) -> list[str]:
@@ -47,7 +48,10 @@ class _Job:
         a, b = (self._factors[id(param)] for param in params)
         transposed = isinstance(layer, lora.Embedding) or layer.fan_in_fan_out
         left, right = (a.T, b.T) if transposed else (b, a)
-        return writes.add_product(_weight_of(layer), left, right, sign * layer.scaling[name], dry_run=dry_run)
+        # Where PEFT rounds an fp32 delta to a bf16 weight before it adds it. 0.14 never does.
+        rounds = hasattr(layer, "lora_variant") and (self._safe or sign < 0 or isinstance(layer, lora.Embedding))
+        scale = sign * layer.scaling[name]
+        return writes.add_product(_weight_of(layer), left, right, scale, round_first=rounds, dry_run=dry_run)
 
     def verify(self, layers: Sequence[Any]) -> None:
         """`safe_merge`: a NaN shows in one rank's shard only, and every rank must refuse before any has written."""
@@ -88,10 +92,12 @@ def job(root: nn.Module, verb: str, names: Sequence[str] | None = None, safe: bo
     if not params:
         yield None
         return
+    for layer in layers:
+        create.refuse_attention(layer.get_base_layer())
     what = f"{verb} the adapter of {type(root).__name__}"
     writes.refuse_quantized(params, what)
     with writes.writing(params, what) as agreed, torch.no_grad():
-        running = _Job(root, what, agreed, None if isinstance(names, str) else names)
+        running = _Job(root, what, agreed, None if isinstance(names, str) else names, safe)
         if safe:
             running.verify([layer for layer in layers if layer in running.plain])
         with replaced(_current, "job", running):

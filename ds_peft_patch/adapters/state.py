@@ -18,7 +18,8 @@ def adapter_members(model: nn.Module, names: Iterable[str]) -> list[Any]:
     names, members = set(names), []
     for module in model.modules():
         if isinstance(module, nn.ModuleDict | nn.ParameterDict):
-            members += [member for name, member in (module._modules | module._parameters).items() if name in names]
+            filed = [*module._modules.items(), *module._parameters.items()]
+            members += [member for name, member in filed if name in names]
     return members
 
 

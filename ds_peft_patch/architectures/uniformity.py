@@ -29,7 +29,7 @@ def _is_dense_text_model(model: Any) -> bool:
     config = model.config
     if model.main_input_name != "input_ids" or getattr(config, "sub_configs", None) or config.is_encoder_decoder:
         return False
-    return not any(value and _BRANCHING_SETTING.search(name) for name, value in vars(config).items())
+    return not any(name[0] != "_" and _BRANCHING_SETTING.search(name) and value for name, value in vars(config).items())
 
 
 def _branches(module: Any, entry: object) -> bool:

@@ -86,6 +86,11 @@ def _size_shared_weights(original: Original, tuner: Any, model: Any, *args: Any,
         return original(tuner, model, *args, **kwargs)
 
 
+def _check_targets(original: Original, tuner: Any, config: Any, model: Any) -> None:
+    adapters.create.check_targets(tuner, model, config)
+    original(tuner, config, model)
+
+
 def _combine(original: Original, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     with adapters.create.around_sources(tuner, bind(original, (tuner, *args), kwargs)["adapters"]):
         return original(tuner, *args, **kwargs)
@@ -100,6 +105,7 @@ _family(
     "peft_create",
     "BaseTuner",
     {
+        "_prepare_model": _check_targets,
         "_create_and_replace": _wrap_target,
         "_pre_injection_hook": _size_shared_weights,
         "add_weighted_adapter": _combine,

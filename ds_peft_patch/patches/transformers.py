@@ -51,7 +51,9 @@ def save_whole_model(original: Original, model: Any, *args: Any, **kwargs: Any) 
         return original(model, *args, **kwargs)
 
     def save(folder: str, state: Any) -> None:
-        original(**{**arguments, "save_directory": folder, "state_dict": state})
+        # Under ZeRO-3, 5.x notes the key conversions that it tried, not those that it used, and would undo them all.
+        with replaced(model, "_weight_conversions", None):
+            original(**{**arguments, "save_directory": folder, "state_dict": state})
 
     if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapter is saved, through PEFT.
         params, state = adapters.state.needed(model, model.peft_config, given), None

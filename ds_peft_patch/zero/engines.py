@@ -56,6 +56,8 @@ class Engine:
         unhooked = [module for module in self.root.modules() if engine_of(module) is not self]
         if unhooked:
             self._hook(unhooked)
+        if (fresh or unhooked) and not (coordinator := self.offload.param_coordinator).is_invalid_trace():
+            coordinator._invalidate_trace()
         self._own(self.root.modules())
         if engine := self.deepspeed():  # Its checkpoints look frozen parameters up here.
             engine.param_names = {param: name for name, param in self.root.named_parameters()}
@@ -108,6 +110,12 @@ def engine_of(module: nn.Module) -> Engine | None:
 
 def is_hooked(module: nn.Module) -> bool:
     return any(map(_is_engine_hook, module._forward_pre_hooks.values()))
+
+
+def fetch_with(module: nn.Module, params: Iterable[Tensor]) -> None:
+    """Have the engine fetch `params` for the backward of `module`. It cannot see a read of what is held already."""
+    if is_hooked(module):
+        module._external_params.update({id(param): param for param in params})
 
 
 def make_way(model: nn.Module) -> None:

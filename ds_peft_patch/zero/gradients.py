@@ -40,7 +40,7 @@ class GradientQueue:
         self._has_graph = loss.requires_grad
         if loss.requires_grad:
             return loss
-        loss = loss.detach().requires_grad_()
+        loss = loss.detach().requires_grad_().clone()
         if hasattr(deepspeed, "_backward_prologue"):  # 0.20 runs it from a hook on the model's output.
             loss.register_hook(lambda _: deepspeed._backward_prologue())
         return loss

@@ -1,8 +1,8 @@
 """Runs partitioned modules that no engine has hooked.
 
 An adopted module's forward opens a frame, which holds its weights until it returns. A weight that is read from
-elsewhere, as parents read their children's, joins the innermost frame. It is the `forward` attribute that is wrapped,
-and not `__call__`, because PEFT and others call `forward` directly.
+elsewhere, as parents read their children's, joins the innermost frame. Both ways in are wrapped on the instance: PEFT
+calls `forward` directly, and kernel libraries replace it.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ _running = _Running()
 class _Frame(ExitStack):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.owner = type(module).__name__
+        self.module, self.owner = module, type(module).__name__
         self.params: set[int] = set()
         inherited = _running.frames[-1].block_names if _running.frames else frozenset()
         declared = vars(module).get("_no_split_modules") or getattr(type(module), "_no_split_modules", None)
@@ -74,8 +74,12 @@ class LazyParameters(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         param = super().__getitem__(name)
-        if _running.frames and not torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            return param
+        if _running.frames:
             _running.frames[-1].hold([param])
+        elif torch._C._current_graph_task_id() != -1 and shards.is_missing(param):
+            return saved.for_recomputation(param)
         return param
 
     def __reduce__(self) -> Any:  # Copies and pickles are plain; `copies` adopts a copy that is partitioned.
@@ -91,9 +95,9 @@ def adopt(module: nn.Module) -> None:
         return
     vars(module)["_parameters"] = LazyParameters(module._parameters.items())
     _adopted.add(module)
-    # Containers have no forward. A forward that others have set on the instance runs in its parent's frame.
-    if "forward" not in vars(module) and (framed := _framed_forward(type(module))):
-        vars(module)["forward"] = MethodType(framed, module)
+    vars(module).setdefault("_call_impl", MethodType(_call_impl, module))
+    if framed := _framed_forward(type(module)):  # Containers have no forward.
+        vars(module).setdefault("forward", MethodType(framed, module))
 
 
 def adopt_if_partitioned(module: nn.Module) -> None:
@@ -106,9 +110,10 @@ def adopt_if_partitioned(module: nn.Module) -> None:
 def dismiss(module: nn.Module) -> None:
     if is_adopted(module):
         vars(module)["_parameters"] = dict(module._parameters.items())
-    forward: Any = vars(module).get("forward")
-    if getattr(forward, "__func__", None) in _FRAMED and forward.__self__ is module:
-        del vars(module)["forward"]
+    for name in ("forward", "_call_impl"):
+        method: Any = vars(module).get(name)
+        if getattr(method, "__func__", None) in _FRAMED and method.__self__ is module:
+            del vars(module)[name]
     _adopted.discard(module)
 
 
@@ -117,7 +122,11 @@ def dismiss_all() -> None:
         dismiss(module)
 
 
-_FRAMED: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
+def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return _enter(type(module)._call_impl, module, args, kwargs)
+
+
+_FRAMED: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet([_call_impl])
 
 
 @functools.cache
@@ -128,23 +137,29 @@ def _framed_forward(cls: type[nn.Module]) -> Callable[..., Any] | None:
 
     @functools.wraps(declared)  # Trainer and generate read the signature.
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_adopted(module):
-            return type(module).forward(module, *args, **kwargs)
-        return (torch.compiler.disable(_run) if torch.compiler.is_compiling() else _run)(module, args, kwargs)
+        return _enter(type(module).forward, module, args, kwargs)
 
     forward.__name__ = "forward"  # A bound method is pickled by this name.
     _FRAMED.add(forward)
     return forward
 
 
-def _run(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _enter(method: Callable[..., Any], module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(_enter)(method, module, args, kwargs)
+    if not is_adopted(module) or (_running.frames and _running.frames[-1].module is module):
+        return method(module, *args, **kwargs)
+    return _run(method, module, args, kwargs)
+
+
+def _run(method: Callable[..., Any], module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     with _Frame(module) as frame:
         frame.enter_context(saved.by_reference(_running.weights, outermost=not _running.frames))
         _running.frames.append(frame)
         frame.callback(_running.frames.pop)
         unit = module.modules() if _is_block(module, frame.block_names) else [module]
         frame.hold(param for part in unit if is_adopted(part) for param in _eager_parameters(part))
-        output = type(module).forward(module, *args, **kwargs)
+        output = method(module, *args, **kwargs)
         return frame.outliving(output) if frame.params else output
 
 

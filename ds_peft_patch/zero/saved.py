@@ -63,6 +63,14 @@ def by_reference(weights: dict[int, list[Tensor]], outermost: bool) -> AbstractC
     return torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack)
 
 
+def for_recomputation(param: Tensor) -> Tensor:
+    """A whole stand-in for a weight that checkpointed code reads in backward, outside the forward of any module."""
+    value = torch.nn.Parameter(reads.read([param], "recomputing a checkpointed layer")[0], param.requires_grad)
+    if param.requires_grad:
+        value.register_hook(lambda _: refuse_gradient(param, "a checkpointed layer"))
+    return value
+
+
 def guard(param: Tensor, owner: str) -> None:
     """Refuse a gradient for `param` when one arrives. Many reference models are never frozen, and never get one."""
     record = shards.record(param)

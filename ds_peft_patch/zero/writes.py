@@ -106,19 +106,20 @@ def store(param: Tensor, value: Tensor) -> None:
     after_write(param, value.reshape(-1)[start:stop].to(param.dtype))
 
 
-def add_product(param: Tensor, left: Tensor, right: Tensor, scale: float, *, dry_run: bool = False) -> bool:
+def add_product(param: Tensor, left: Tensor, right: Tensor, scale: float, *, round_first: bool, dry_run: bool = False) -> bool:
     """Add `scale * left @ right` to a plain 2-D weight, computing only this rank's rows.
 
-    A dry run changes nothing, and returns whether this rank's part would be finite.
+    `round_first` casts the product to the weight's dtype before the sum. A dry run changes nothing, and returns
+    whether this rank's part would be finite.
     """
     start, stop = shards.span(param)
     width, shard = param.ds_shape[1], shards.local(param)
     if shards.is_gathered(param) and not dry_run:
-        _add_rows(param.data.view(-1), 0, width, left, right, scale)
+        _add_rows(param.data.view(-1), 0, width, left, right, scale, round_first)
         shard.copy_(param.data.view(-1)[start:stop])
     else:
         target = shard.to(left.device, copy=dry_run)
-        _add_rows(target, start, width, left, right, scale)
+        _add_rows(target, start, width, left, right, scale, round_first)
         if dry_run:
             return bool(target.isfinite().all())
         if target is not shard:
@@ -210,7 +211,7 @@ def _commit(params: Sequence[Tensor], what: str, before: list[int], after: list[
                 store(param, param.data)
 
 
-def _add_rows(flat: Tensor, start: int, width: int, left: Tensor, right: Tensor, scale: float) -> None:
+def _add_rows(flat: Tensor, start: int, width: int, left: Tensor, right: Tensor, scale: float, round_first: bool) -> None:
     """`flat` is the weight from element `start` on; its first and last rows may be cut."""
     head = min(-start % width, len(flat))
     rows = (len(flat) - head) // width
@@ -227,10 +228,10 @@ def _add_rows(flat: Tensor, start: int, width: int, left: Tensor, right: Tensor,
         a, b = left[row : row + count].to(flat.device), right[:, column : column + columns].to(flat.device)
         if flat.dtype == a.dtype == torch.float32:
             target.addmm_(a, b, alpha=scale)
-        elif flat.device.type == "cpu" and a.element_size() == 2:  # PEFT multiplies half types in fp32 on a CPU.
-            target += (a.float() @ b.float()).mul_(scale).to(a.dtype)
-        else:
-            target += (a @ b).mul_(scale)
+            continue
+        wide = torch.float32 if flat.device.type == "cpu" and a.element_size() == 2 else a.dtype  # as PEFT does
+        product = (a.to(wide) @ b.to(wide)).mul_(scale).to(a.dtype)
+        target += product.to(flat.dtype) if round_first else product
 
 
 def _store_through_deepspeed(param: Tensor, value: Tensor) -> None:

@@ -1,0 +1,3 @@
+from ds_peft_patch.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,124 @@
+"""Reads a DeepSpeed or accelerate config. It takes whatever it can understand, and says which library would not."""
+
+from __future__ import annotations
+
+import codecs
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import hjson
+import yaml
+
+from ds_peft_patch.cli.report import Finding, InputError, one_line
+
+# Options of accelerate's `deepspeed_config`, and the DeepSpeed settings that it turns them into.
+_ACCELERATE_OPTIONS = {
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "gradient_clipping": "gradient_clipping",
+    "zero_stage": "zero_optimization.stage",
+    "offload_optimizer_device": "zero_optimization.offload_optimizer.device",
+    "offload_optimizer_nvme_path": "zero_optimization.offload_optimizer.nvme_path",
+    "offload_param_device": "zero_optimization.offload_param.device",
+    "offload_param_nvme_path": "zero_optimization.offload_param.nvme_path",
+    "zero3_save_16bit_model": "zero_optimization.stage3_gather_16bit_weights_on_model_save",
+}
+_RESAVE = "Save it as plain JSON in UTF-8, without a byte order mark."
+
+
+def read(path: Path) -> tuple[dict[str, Any] | None, list[Finding]]:
+    """The DeepSpeed settings that the file comes to, if any, and what is wrong with the files themselves."""
+    findings: list[Finding] = []
+    content = _parse(path, findings)
+    if "distributed_type" in content or "deepspeed_config" in content or "compute_environment" in content:
+        return _from_accelerate(content, path, findings), findings
+    if _is_yaml(path):
+        findings.append(Finding("error", path.name, "DeepSpeed does not read YAML", _RESAVE))
+    return content, findings
+
+
+def _is_yaml(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml")
+
+
+def _parse(path: Path, findings: list[Finding]) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file")
+    data = path.read_bytes()
+    try:
+        text = data.decode("utf-8")
+    except UnicodeDecodeError:
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "cp1252", errors="replace")
+        problem = "it is not UTF-8, so DeepSpeed, accelerate and Trainer cannot read it"
+        findings.append(Finding("error", path.name, problem, "Save it as UTF-8."))
+    try:
+        content = yaml.safe_load(text) if _is_yaml(path) else _parse_json(text, path.name, findings)
+    except (ValueError, yaml.YAMLError, RecursionError, IndexError) as error:
+        raise InputError(f"{path} cannot be parsed: {one_line(error)}") from None
+    if not isinstance(content, dict) or not content:
+        raise InputError(f"{path} holds no settings")
+    return content
+
+
+def _parse_json(text: str, name: str, findings: list[Finding]) -> Any:
+    """DeepSpeed reads Hjson, which allows comments. accelerate, and so Trainer, reads strict JSON."""
+
+    def note_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1:
+                findings.append(Finding("error", key, "it appears twice, which DeepSpeed rejects", "Keep one."))
+        return dict(pairs)
+
+    content = hjson.loads(text.removeprefix("\ufeff"), object_pairs_hook=note_duplicates)
+    try:
+        json.loads(text)
+    except ValueError as error:
+        problem = f"it is not strict JSON ({error}), so Trainer and accelerate cannot read it"
+        findings.append(Finding("warning" if _deepspeed_reads(text) else "error", name, problem, _RESAVE))
+    return content
+
+
+def _deepspeed_reads(text: str) -> bool:
+    try:
+        return hjson.loads(text) == hjson.loads(text.removeprefix("\ufeff"))
+    except ValueError:
+        return False
+
+
+def _from_accelerate(content: dict[str, Any], path: Path, findings: list[Finding]) -> dict[str, Any] | None:
+    options = content.get("deepspeed_config") or {}
+    if not isinstance(options, dict):
+        raise InputError(f"{path}: deepspeed_config must be a mapping, with deepspeed_config_file for a file")
+    if content.get("distributed_type") != "DEEPSPEED":
+        problem = f"it is {content.get('distributed_type')!r}, so accelerate does not set up DeepSpeed"
+        findings.append(Finding("warning", "distributed_type", problem, "Set it to DEEPSPEED."))
+        return None
+    settings: dict[str, Any] = {}
+    if named := options.get("deepspeed_config_file"):
+        for name in [*filter(_ACCELERATE_OPTIONS.__contains__, options), *content.keys() & {"mixed_precision"}]:
+            problem = "accelerate refuses it beside deepspeed_config_file"
+            findings.append(Finding("error", name, problem, f"Move it into {named}."))
+        file = Path(str(named))
+        if not file.is_file():
+            problem = f"{named} does not exist; accelerate looks for it from the working directory"
+            findings.append(Finding("error", "deepspeed_config_file", problem, "Give an absolute path."))
+            file = path.parent / file
+        if not file.is_file():
+            return None
+        settings = _parse(file, findings)
+    else:
+        for option, value in ({"zero_stage": 2} | options).items():
+            if option in _ACCELERATE_OPTIONS and value is not None:
+                *sections, key = _ACCELERATE_OPTIONS[option].split(".")
+                section = settings
+                for name in sections:
+                    section = section.setdefault(name, {})
+                section[key] = value
+        if content.get("mixed_precision") in ("fp16", "bf16"):
+            settings[content["mixed_precision"]] = {"enabled": True}
+    if options.get("zero3_init_flag") is False:
+        problem = "transformers may still partition every model that is loaded while a ZeRO-3 config is live"
+        findings.append(Finding("note", "zero3_init_flag", problem, "Nothing: the plugin runs such models."))
+    return settings

@@ -1,0 +1,112 @@
+"""`recover`: an adapter from the ZeRO-3 shards of a run whose adapter file came out empty."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from tqdm import tqdm
+
+from ds_peft_patch.cli import check
+from ds_peft_patch.cli.report import InputError, libraries_silenced, one_line
+from ds_peft_patch.cli.weight_files import Weights, open_weights, read_json
+from ds_peft_patch.saving import staging
+
+
+def run(checkpoint: Path, out: Path, config: Path | None, adapter: str) -> int:
+    step = _step_folder(checkpoint)
+    config = config or step.parent / ("" if adapter == "default" else adapter)
+    config = config / "adapter_config.json" if config.is_dir() else config
+    if not config.is_file():
+        raise InputError(f"{config} does not exist. Give the run's adapter_config.json with --config")
+    settings = read_json(config)
+    if out.resolve().is_relative_to(step.parent.resolve()) or (out.exists() and (out.is_file() or any(out.iterdir()))):
+        raise InputError(f"{out} must be a new or empty folder outside {step.parent}")
+    print(f"Unpickling {step}. Pickles can run code, so it must be a checkpoint that you trust.", file=sys.stderr)
+
+    earlier = Weights(config.parent)
+    with contextlib.suppress(InputError):
+        if config.parent == step.parent or config.parent.parent == step.parent:
+            earlier = open_weights(config.parent)  # Its tensors are empty, but their names say what belongs in it.
+    state = _adapter_from(step, adapter, settings, earlier)
+
+    def write(folder: str) -> None:
+        save_file(state, Path(folder, "adapter_model.safetensors"), metadata={"format": "pt"})
+        shutil.copyfile(config, Path(folder, "adapter_config.json"))
+
+    staging.save_folder([], out, write)
+    return check.run(out, None, as_json=False)
+
+
+def _step_folder(checkpoint: Path) -> Path:
+    if (checkpoint / "latest").is_file():
+        checkpoint /= (checkpoint / "latest").read_text().strip()
+    elif len(steps := list(checkpoint.glob("global_step*"))) == 1:
+        checkpoint = steps[0]
+    if not any(checkpoint.glob("*_optim_states.pt")):
+        raise InputError(f"{checkpoint} is not a DeepSpeed checkpoint: it has no *_optim_states.pt")
+    return checkpoint.resolve()
+
+
+def _read(step: Path, frozen: bool) -> dict[str, Any]:
+    with libraries_silenced():
+        from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as read
+
+        try:
+            return read(str(step.parent), step.name, exclude_frozen_parameters=not frozen, lazy_mode=True)
+        except Exception as error:  # Unpickling a damaged file can raise anything.
+            raise InputError(f"DeepSpeed cannot read {step}: {one_line(error)}") from None
+
+
+def _adapter_from(step: Path, adapter: str, settings: dict[str, Any], earlier: Weights) -> dict[str, Tensor]:
+    trained = _read(step, frozen=False)
+    if "num_virtual_tokens" in settings:
+        return _prompt(trained, adapter, settings)
+    own = [name for name in trained if adapter in name.split(".")]
+    if not own:
+        raise InputError(f"{step} holds no trained adapter called {adapter!r}. Name it with --adapter")
+    biases = [name for name in trained if name.endswith(".bias") and settings.get("bias", "none") != "none"]
+    found = {_saved_name(name, adapter): trained[name] for name in own + biases}
+    for name, shape in earlier.shapes.items():
+        if name not in found and math.prod(shape):
+            found[name] = torch.cat([piece.reshape(-1) for piece in earlier.pieces(name)]).view(shape)
+    if frozen := earlier.shapes.keys() - found.keys():  # resized embeddings, for instance
+        everything = {_saved_name(name, adapter): value for name, value in _read(step, frozen=True).items()}
+        found |= {name: everything[name] for name in frozen & everything.keys()}
+        for name in sorted(frozen - everything.keys()):
+            print(f"warning: {name} is frozen and not in the checkpoint; the base model's will be used", file=sys.stderr)
+    return {name: value.contiguous().detach().clone() for name, value in tqdm(found.items(), "rebuilding", unit="tensor")}
+
+
+def _saved_name(name: str, adapter: str) -> str:
+    """PEFT's name in a file for a parameter's name in the model."""
+    name = name.removeprefix("_orig_mod.")
+    name = re.sub(rf"(\.modules_to_save)?\.{re.escape(adapter)}(?=\.|$)", "", name)
+    name = re.sub(r"(lora_magnitude_vector)\.weight$", r"\1", name)
+    return name if name.startswith("base_model.") else f"base_model.model.{name}"  # transformers' own add_adapter
+
+
+def _prompt(trained: dict[str, Any], adapter: str, settings: dict[str, Any]) -> dict[str, Tensor]:
+    """Prompt learning saves its encoder's output."""
+    import peft
+
+    prefix = f"prompt_encoder.{adapter}."
+    state = {name.removeprefix(prefix): value.contiguous() for name, value in trained.items() if name.startswith(prefix)}
+    heads = {_saved_name(n, adapter): v.contiguous().clone() for n, v in trained.items() if ".modules_to_save." in n}
+    encoders = {"P_TUNING": peft.PromptEncoder, "PREFIX_TUNING": peft.PrefixEncoder}
+    if not state or settings["peft_type"] not in ("PROMPT_TUNING", *encoders):
+        raise InputError(f"cannot rebuild a {settings['peft_type']} adapter called {adapter!r} from this checkpoint")
+    prompt = state["embedding.weight"]
+    if settings["peft_type"] in encoders:
+        encoder = encoders[settings["peft_type"]](peft.PeftConfig.from_peft_type(**settings | {"inference_mode": False}))
+        encoder.load_state_dict(state)
+        prompt = encoder.eval()(torch.arange(len(prompt))[None])[0]
+    return {"prompt_embeddings": prompt.detach().clone(), **heads}
