@@ -132,7 +132,9 @@ def _life_cycle(job, name, load_base, partitioned):
     yield state(model)
 
     trainable = [param for param in model.parameters() if param.requires_grad]
-    with ds_peft_patch.gathered(trainable, write=True):  # Many tuners start as the identity, which any merge gets right.
+    with ds_peft_patch.gathered(
+        trainable, write=True
+    ):  # Many tuners start as the identity, which any merge gets right.
         for seed, param in enumerate(trainable):
             param.data += 0.03 * tiny.noise(*param.shape, seed=seed)
     model.train()

@@ -70,7 +70,10 @@ class Custom(tiny.LlamaForCausalLM):
         (tiny.easyanimate, False),
         (lambda: Custom(tf.LlamaConfig(**tiny.TEXT)), False),
         (lambda: tf.OPTModel(tf.OPTConfig(**tiny.VISION, ffn_dim=8, vocab_size=9, layerdrop=0.1)), False),
-        (lambda: peft.get_peft_model(tiny.llama(), peft.LoHaConfig(target_modules=["q_proj"], module_dropout=0.1)), False),
+        (
+            lambda: peft.get_peft_model(tiny.llama(), peft.LoHaConfig(target_modules=["q_proj"], module_dropout=0.1)),
+            False,
+        ),
     ],
 )
 def test_which_models_are_uniform(build, uniform):

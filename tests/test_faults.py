@@ -70,6 +70,8 @@ def test_rank_killed_midway(job, operation, ranks, victim):
     if tiny.device() != "cpu":
         pytest.skip("forks its own ranks")
     outcome = launcher.run_forked(run, ranks, timeout=60, grace=20)
-    assert [r.status for r in outcome.ranks] == ["died" if r == victim else "ok" for r in range(ranks)], outcome.report()
+    assert [r.status for r in outcome.ranks] == ["died" if r == victim else "ok" for r in range(ranks)], (
+        outcome.report()
+    )
     assert (job.folder / "adapter/adapter_model.safetensors").read_bytes() == (job.folder / "before0").read_bytes()
     assert saved(job.folder / "adapter")

@@ -49,7 +49,9 @@ def test_merge_on_shards_equals_merge_on_whole_layers(job, ranks, monkeypatch):
         upcast, results = draw.random() < 0.5, []
         for fast in (True, False):
             _, base = job.module_pair(lambda kind=kind, sizes=sizes: nn.Sequential(kind(*sizes)))
-            config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False, fan_in_fan_out=kind is Conv1D, **options)
+            config = peft.LoraConfig(
+                target_modules=["0"], init_lora_weights=False, fan_in_fan_out=kind is Conv1D, **options
+            )
             model = peft.get_peft_model(base, config, autocast_adapter_dtype=upcast)
             with monkeypatch.context() as patched, transfers() as moved:
                 if not fast:

@@ -31,7 +31,7 @@ class _Job:
     def __init__(self, root: nn.Module, what: str, agreed: bool, names: Sequence[str] | None, safe: bool) -> None:
         self.what, self.agreed = what, agreed
         self.labels = {module: name for name, module in root.named_modules() if isinstance(module, BaseTunerLayer)}
-        self.plain = {layer for layer in self.labels if agreed and is_plain_lora(layer)}
+        self.plain = {layer: _weight_of(layer) for layer in self.labels if agreed and is_plain_lora(layer)}
         self._names, self._safe = names, safe
         self._factors: dict[int, Tensor] = {}
 
@@ -51,7 +51,7 @@ class _Job:
         # Where PEFT rounds an fp32 delta to a bf16 weight before it adds it. 0.14 never does.
         rounds = hasattr(layer, "lora_variant") and (self._safe or sign < 0 or isinstance(layer, lora.Embedding))
         scale = sign * layer.scaling[name]
-        return writes.add_product(_weight_of(layer), left, right, scale, round_first=rounds, dry_run=dry_run)
+        return writes.add_product(self.plain[layer], left, right, scale, round_first=rounds, dry_run=dry_run)
 
     def verify(self, layers: Sequence[Any]) -> None:
         """`safe_merge`: a NaN shows in one rank's shard only, and every rank must refuse before any has written."""
@@ -59,7 +59,7 @@ class _Job:
         broken = [index for index, (layer, name) in enumerate(pending) if not self.add(layer, name, 1, dry_run=True)]
         if pending:
             request = Request(Kind.WRITE, self.what, "safe_merge", amount=min(broken, default=len(pending)))
-            first = min(transfer.channel_of(_weight_of(layers[0])).ask(request).amounts)
+            first = min(transfer.channel_of(self.plain[layers[0]]).ask(request).amounts)
             if first < len(pending):
                 raise ValueError(
                     f"NaNs detected in the merged weights. The adapter {pending[first][1]} seems to be broken"
@@ -67,8 +67,7 @@ class _Job:
 
     def _fetch_from(self, first: Any, params: list[Tensor]) -> None:
         """Get the factors of as many layers as fit into a fraction of the largest weight."""
-        layers = [layer for layer in self.labels if layer in self.plain]
-        room = max(_weight_of(layer).ds_numel for layer in layers) // 2
+        layers, room = list(self.plain), max(weight.ds_numel for weight in self.plain.values()) // 2
         batch = list(params)
         for layer in layers[layers.index(first) :]:
             for param in (param for name in self.adapters(layer) for param in _factors_of(layer, name)):
@@ -77,7 +76,7 @@ class _Job:
             if room < 0:
                 break
         self._factors.clear()
-        _share_ordinary(batch, _weight_of(first), self.what)
+        _share_ordinary(batch, self.plain[first], self.what)
         self._factors = dict(zip(map(id, batch), reads.read(batch, self.what), strict=True))
 
 

@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
+from peft.utils import save_and_load
 from torch import Tensor, nn
 
+from ds_peft_patch.patching import replaced
 from ds_peft_patch.zero import engines, reads, shards
 
 _WHAT = "reading the adapter"
+_FILTER = "_filter_state_dict_for_adapter_name"
 
 
 def adapter_members(model: nn.Module, names: Iterable[str]) -> list[Any]:
@@ -42,6 +45,9 @@ def adapter_state(
         if model.peft_config[name].is_prompt_learning:
             # PEFT runs the prompt encoder, and the engine must not see a call that other ranks may not make.
             stack.enter_context(engines.unhooked(model.prompt_encoder[name]))
+        if len(model.peft_config) == 1 and hasattr(save_and_load, _FILTER):
+            # With no other adapter it drops nothing, yet takes time quadratic in the layers: longer than the gather.
+            stack.enter_context(replaced(save_and_load, _FILTER, lambda state_dict, *_, **__: state_dict))
         state = {
             key: value.detach() if isinstance(value, Tensor) and not shards.is_missing(value) else value
             for key, value in reads.with_marks(model, given).items()

@@ -21,9 +21,13 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=text)
 
     demo = add("demo", "Train, save and merge a LoRA on 2 CPU ranks, without the plugin and with it.")
-    demo.add_argument("--model", metavar="NAME", help="a causal language model, on the hub or local (default: a tiny Llama)")
+    demo.add_argument(
+        "--model", metavar="NAME", help="a causal language model, on the hub or local (default: a tiny Llama)"
+    )
 
-    doctor = add("doctor", "Show versions, the state of each patch, and the settings in a config that will cause trouble.")
+    doctor = add(
+        "doctor", "Show versions, the state of each patch, and the settings in a config that will cause trouble."
+    )
     doctor.add_argument("config", nargs="?", type=Path, metavar="CONFIG", help="a DeepSpeed or accelerate config file")
 
     check = add("check", "Tell whether a saved adapter or model is sound. Runs no code from the files.")
@@ -37,7 +41,9 @@ def _parser() -> argparse.ArgumentParser:
         "recover",
         "Rebuild an adapter from a ZeRO-3 checkpoint. Checkpoints are pickles, which can run code: use only one you trust.",
     )
-    recover.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="the folder with `latest`, or a global_step folder")
+    recover.add_argument(
+        "checkpoint", type=Path, metavar="CHECKPOINT", help="the folder with `latest`, or a global_step folder"
+    )
     recover.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
     recover.add_argument("--config", type=Path, help="adapter_config.json, if it is not beside the checkpoint")
     recover.add_argument("--adapter", default="default", help="the adapter's name in the model (default: default)")

@@ -22,7 +22,12 @@ _STARTS_AT = {
     1: re.compile(r"ia3_l"),
 }
 _ADALORA_STARTS_AT = {0: re.compile(r"lora_E")}
-_PARTNERS = {"lora_A": "lora_B", "lora_B": "lora_A", "lora_embedding_A": "lora_embedding_B", "lora_embedding_B": "lora_embedding_A"}
+_PARTNERS = {
+    "lora_A": "lora_B",
+    "lora_B": "lora_A",
+    "lora_embedding_A": "lora_embedding_B",
+    "lora_embedding_B": "lora_embedding_A",
+}
 _FACTOR = re.compile(r"(.*)\.(lora_(?:embedding_)?[AB])(\.weight|)")
 
 
@@ -32,7 +37,11 @@ def run(path: Path, base: str | None, as_json: bool) -> int:
         findings = examine(weights, _locate(base, "*.safetensors") if base else None)
     sound = not has_errors(findings)
     if as_json:
-        report = {"sound": sound, "tensors": len(weights.shapes), "findings": [finding._asdict() for finding in findings]}
+        report = {
+            "sound": sound,
+            "tensors": len(weights.shapes),
+            "findings": [finding._asdict() for finding in findings],
+        }
         print(json.dumps(report, indent=2))
     else:
         print(*findings, f"{path}: {'sound' if sound else 'NOT sound'} ({len(weights.shapes)} tensors)", sep="\n")
@@ -46,7 +55,9 @@ def examine(weights: Weights, base: Path | None) -> list[Finding]:
     empty = [name for name, shape in weights.shapes.items() if not math.prod(shape)]
     findings += [Finding("error", name, "empty: a ZeRO-3 placeholder was saved") for name in empty]
     config_file = weights.folder / "adapter_config.json"
-    is_adapter = next(iter(weights.files.values())).name.startswith("adapter_") or any(map(_FACTOR.fullmatch, weights.shapes))
+    is_adapter = next(iter(weights.files.values())).name.startswith("adapter_") or any(
+        map(_FACTOR.fullmatch, weights.shapes)
+    )
     config = read_json(config_file) if is_adapter and config_file.is_file() else {}
     if is_adapter:
         if not config_file.is_file():
@@ -90,18 +101,24 @@ def _factors(weights: Weights, config: dict[str, Any], empty: list[str]) -> Iter
             yield Finding("error", name, f"shape {shape}: a flat shard was saved")
         elif match[2].endswith("A") and len(other := weights.shapes[partner]) > 1:
             # Ranks vary with patterns and pruning, experts are stacked, and convolutions may be grouped.
-            fixed = config.get("peft_type") == "LORA" and not (config.get("rank_pattern") or config.get("target_parameters"))
+            fixed = config.get("peft_type") == "LORA" and not (
+                config.get("rank_pattern") or config.get("target_parameters")
+            )
             if len(shape) == 2 and shape[0] != other[1]:
                 yield Finding("error", name, f"shape {shape} does not fit {partner}, shape {other}")
             elif fixed and shape[0] != config.get("r"):
                 yield Finding("error", name, f"shape {shape}, but the config has r={config.get('r')}")
 
 
-def _against_layout(weights: Weights, adapter: dict[str, Any] | None, base: Path | None, known: set[str]) -> Iterator[Finding]:
+def _against_layout(
+    weights: Weights, adapter: dict[str, Any] | None, base: Path | None, known: set[str]
+) -> Iterator[Finding]:
     try:
         if adapter is not None and base is None:
             raise ValueError("the base model is not at hand; give --base")
-        options = layouts.of_model(weights.folder) if adapter is None or base is None else layouts.of_adapter(adapter, base)
+        options = (
+            layouts.of_model(weights.folder) if adapter is None or base is None else layouts.of_adapter(adapter, base)
+        )
     except Exception as error:  # Any library, on any config.
         yield Finding("note", "layout", f"names and shapes were not compared with the architecture: {one_line(error)}")
         return
@@ -134,7 +151,9 @@ def _values(weights: Weights, adapter: dict[str, Any] | None) -> Iterator[Findin
     if names and len(names) == len(unchanged):
         yield Finding("error", names[0], f"never trained: all {len(names)} such tensors still have their initial value")
     elif names:
-        yield Finding("warning", names[0], f"{len(names)} of {len(unchanged)} such tensors still have their initial value")
+        yield Finding(
+            "warning", names[0], f"{len(names)} of {len(unchanged)} such tensors still have their initial value"
+        )
 
 
 def _against_base(weights: Weights, base: Weights) -> Iterator[Finding]:
@@ -142,7 +161,9 @@ def _against_base(weights: Weights, base: Weights) -> Iterator[Finding]:
         raise InputError(f"the base model is damaged: {base.damage[0].subject}: {base.damage[0].problem}")
     shared = [name for name, shape in weights.shapes.items() if base.shapes.get(name) == shape and math.prod(shape)]
     if not shared:
-        yield Finding("error", "--base", "no tensor has the same name and shape in both, so it is not this model's base")
+        yield Finding(
+            "error", "--base", "no tensor has the same name and shape in both, so it is not this model's base"
+        )
         return
     for name in shared:
         for ours, theirs in zip(weights.pieces(name), base.pieces(name), strict=True):

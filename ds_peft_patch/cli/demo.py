@@ -71,7 +71,9 @@ class Job:
         import torch
 
         torch.manual_seed(0)
-        self.model = peft.get_peft_model(self.model, peft.LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")).eval()
+        self.model = peft.get_peft_model(
+            self.model, peft.LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")
+        ).eval()
         optimizer = torch.optim.SGD([param for param in self.model.parameters() if param.requires_grad], lr=RATE)
         if not self.partitioned:
             for step in range(STEPS):
@@ -176,4 +178,8 @@ def _verdict(got: dict[str, Any], want: dict[str, Any]) -> str:
         return f"WRONG, with no error: {len(unfit)} of {len(want)} tensors are empty or missing"
     difference = max(float((got[name] - tensor).abs().max()) for name, tensor in want.items())
     scale = max(1.0, *(float(tensor.abs().max()) for tensor in want.values()))
-    return f"matches ({difference:.1e})" if difference <= TOLERANCE * scale else f"WRONG, with no error: off by {difference:.2g}"
+    return (
+        f"matches ({difference:.1e})"
+        if difference <= TOLERANCE * scale
+        else f"WRONG, with no error: off by {difference:.2g}"
+    )

@@ -29,8 +29,12 @@ def run(config: Path | None, as_json: bool) -> int:
             findings += config_rules.examine(settings, ask_deepspeed="deepspeed" not in [f.subject for f in broken])
     installed = {package: versions.installed(package) for package in versions.TESTED}
     patches = ds_peft_patch.status()
-    by_variable = any(Path(folder, "ds_peft_patch.pth").is_file() for folder in [*site.getsitepackages(), site.getusersitepackages()])
-    findings += broken + [Finding("error", f"patch {name}", s.reason) for name, s in patches.items() if s.state == "failed"]
+    by_variable = any(
+        Path(folder, "ds_peft_patch.pth").is_file() for folder in [*site.getsitepackages(), site.getusersitepackages()]
+    )
+    findings += broken + [
+        Finding("error", f"patch {name}", s.reason) for name, s in patches.items() if s.state == "failed"
+    ]
     packages = {
         package: {
             "installed": version,

@@ -54,7 +54,9 @@ def of_adapter(config: dict[str, Any], base: Path) -> list[Layout]:
         raise ValueError("this tuner loads further files")
     if "init_lora_weights" in settings:
         settings["init_lora_weights"] = True  # The others compute on the weights.
-    head = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}.get(settings.get("task_type", ""))
+    head = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}.get(
+        settings.get("task_type", "")
+    )
     layouts = []
     for auto in dict.fromkeys([head, None, ""] if not head else [head]):
         with warnings.catch_warnings():

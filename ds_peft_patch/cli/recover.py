@@ -82,8 +82,12 @@ def _adapter_from(step: Path, adapter: str, settings: dict[str, Any], earlier: W
         everything = {_saved_name(name, adapter): value for name, value in _read(step, frozen=True).items()}
         found |= {name: everything[name] for name in frozen & everything.keys()}
         for name in sorted(frozen - everything.keys()):
-            print(f"warning: {name} is frozen and not in the checkpoint; the base model's will be used", file=sys.stderr)
-    return {name: value.contiguous().detach().clone() for name, value in tqdm(found.items(), "rebuilding", unit="tensor")}
+            print(
+                f"warning: {name} is frozen and not in the checkpoint; the base model's will be used", file=sys.stderr
+            )
+    return {
+        name: value.contiguous().detach().clone() for name, value in tqdm(found.items(), "rebuilding", unit="tensor")
+    }
 
 
 def _saved_name(name: str, adapter: str) -> str:
@@ -99,14 +103,18 @@ def _prompt(trained: dict[str, Any], adapter: str, settings: dict[str, Any]) -> 
     import peft
 
     prefix = f"prompt_encoder.{adapter}."
-    state = {name.removeprefix(prefix): value.contiguous() for name, value in trained.items() if name.startswith(prefix)}
+    state = {
+        name.removeprefix(prefix): value.contiguous() for name, value in trained.items() if name.startswith(prefix)
+    }
     heads = {_saved_name(n, adapter): v.contiguous().clone() for n, v in trained.items() if ".modules_to_save." in n}
     encoders = {"P_TUNING": peft.PromptEncoder, "PREFIX_TUNING": peft.PrefixEncoder}
     if not state or settings["peft_type"] not in ("PROMPT_TUNING", *encoders):
         raise InputError(f"cannot rebuild a {settings['peft_type']} adapter called {adapter!r} from this checkpoint")
     prompt = state["embedding.weight"]
     if settings["peft_type"] in encoders:
-        encoder = encoders[settings["peft_type"]](peft.PeftConfig.from_peft_type(**settings | {"inference_mode": False}))
+        encoder = encoders[settings["peft_type"]](
+            peft.PeftConfig.from_peft_type(**settings | {"inference_mode": False})
+        )
         encoder.load_state_dict(state)
         prompt = encoder.eval()(torch.arange(len(prompt))[None])[0]
     return {"prompt_embeddings": prompt.detach().clone(), **heads}

@@ -151,7 +151,9 @@ def _project_in_forward(original: Original, module: Any, *args: Any, **kwargs: A
 patch("peft_edit", "peft.utils.hotswap", "hotswap_adapter_from_state_dict", aliases=True)(_rewrite_adapter)
 patch("peft_edit", "peft.tuners.cartridge.model", "CartridgeEncoder.load_prompt_embeddings")(_rewrite_adapter)
 patch("peft_edit", "peft.tuners.cpt.model", "CPTEmbedding.forward")(_project_in_forward)
-_family("peft_edit", "BaseTuner", dict.fromkeys(["update_and_allocate", "resize_modules_by_rank_pattern"], _rewrite_adapter))
+_family(
+    "peft_edit", "BaseTuner", dict.fromkeys(["update_and_allocate", "resize_modules_by_rank_pattern"], _rewrite_adapter)
+)
 
 
 @installer("peft_edit", "peft")

@@ -52,7 +52,9 @@ def writing(params: Sequence[Tensor], what: str, *, optional: bool = False) -> I
 
 
 @contextmanager
-def editing(params: Sequence[Tensor], what: str, *, agreed: bool | None = None, likely: bool = True, optional: bool = False) -> Iterator[None]:
+def editing(
+    params: Sequence[Tensor], what: str, *, agreed: bool | None = None, likely: bool = True, optional: bool = False
+) -> Iterator[None]:
     """Hold `params` whole, and store what the block changes unless it raises on any rank.
 
     Where ranks change a parameter differently, the lowest rank that changed it wins. `agreed` passes on an earlier
@@ -106,7 +108,9 @@ def store(param: Tensor, value: Tensor) -> None:
     after_write(param, value.reshape(-1)[start:stop].to(param.dtype))
 
 
-def add_product(param: Tensor, left: Tensor, right: Tensor, scale: float, *, round_first: bool, dry_run: bool = False) -> bool:
+def add_product(
+    param: Tensor, left: Tensor, right: Tensor, scale: float, *, round_first: bool, dry_run: bool = False
+) -> bool:
     """Add `scale * left @ right` to a plain 2-D weight, computing only this rank's rows.
 
     `round_first` casts the product to the weight's dtype before the sum. A dry run changes nothing, and returns
@@ -211,7 +215,9 @@ def _commit(params: Sequence[Tensor], what: str, before: list[int], after: list[
                 store(param, param.data)
 
 
-def _add_rows(flat: Tensor, start: int, width: int, left: Tensor, right: Tensor, scale: float, round_first: bool) -> None:
+def _add_rows(
+    flat: Tensor, start: int, width: int, left: Tensor, right: Tensor, scale: float, round_first: bool
+) -> None:
     """`flat` is the weight from element `start` on; its first and last rows may be cut."""
     head = min(-start % width, len(flat))
     rows = (len(flat) - head) // width

@@ -1,0 +1,95 @@
+"""Runs each job the plugin's way and the hand-written way, in turn, on forked CPU ranks or under torchrun."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import gc
+import json
+import os
+import statistics
+import sys
+from pathlib import Path
+from typing import Any, TextIO
+
+import ds_peft_patch
+from pytest_ds_peft_patch import launcher
+
+UNDER_LAUNCHER = "RANK" in os.environ
+launcher.prepare(gpus=UNDER_LAUNCHER)
+
+import deepspeed  # noqa: E402
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
+
+from benchmarks import jobs, measure, report  # noqa: E402
+
+
+def compare(job: jobs.Job, repeats: int, tolerance: float) -> dict[str, Any]:
+    def run(way: str, how: Any) -> Any:
+        job.reset()
+        with ds_peft_patch.disabled() if way == "recipe" else contextlib.nullcontext():
+            return how(getattr(job, way))
+
+    ways = ["plugin", "recipe"]
+    results = [run(way, lambda call: job.result(call())) for way in ways]
+    torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance, check_device=False)
+    del results
+    times: dict[str, list[float]] = {way: [] for way in ways}
+    for turn in range(repeats * job.repeats or 1):
+        for way in ways[:: -1 if turn % 2 else 1]:
+            times[way].append(run(way, measure.seconds))
+    row: dict[str, Any] = {"job": job.name, "against": job.against}
+    for way in ways:
+        low, median, high = statistics.quantiles(times[way] * 2, n=4, method="inclusive")
+        row[way] = {"median": median, "quartiles": [low, high], "runs": len(times[way]), **run(way, measure.costs)}
+    row["floor"] = job.floor and statistics.median(measure.seconds(job.floor) for _ in range(repeats or 1))
+    return row | {"speedup": statistics.median(r / p for p, r in zip(*times.values(), strict=True))}
+
+
+def run_rank(options: argparse.Namespace, progress: TextIO) -> list[dict[str, Any]]:
+    bench, rows = jobs.Bench(options.size, getattr(torch, options.dtype), options.lora_rank), []
+    for name, group in jobs.GROUPS.items():
+        for job in group(bench) if name in options.jobs else ():
+            if dist.get_rank() == 0:
+                print(f"{job.name}, against {job.against}...", file=progress, flush=True)
+            rows.append(compare(job, options.repeats, 1e-5 if options.dtype == "float32" else 1e-2))
+        job = None
+        gc.collect()
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--size", choices=jobs.SIZES, default="134M")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--lora-rank", type=int, default=16)
+    parser.add_argument("--ranks", type=int, default=2, help="ignored under torchrun")
+    parser.add_argument("--repeats", type=int, default=7, help="short jobs run 2 or 3 times as often; 0: each once")
+    parser.add_argument("--jobs", nargs="+", choices=jobs.GROUPS, default=list(jobs.GROUPS))
+    parser.add_argument("--json", type=Path, help="write the results, with versions and hardware")
+    parser.add_argument("--chart", type=Path, help="write a chart, such as chart.svg")
+    options = parser.parse_args()
+    if UNDER_LAUNCHER:
+        deepspeed.init_distributed("gloo" if deepspeed.get_accelerator().device_name() == "cpu" else None)
+        deepspeed.get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
+        options.ranks, rows = dist.get_world_size(), run_rank(options, sys.stderr)
+        if dist.get_rank():
+            return
+    else:
+        with os.fdopen(os.dup(2), "w") as progress:  # The ranks' own output goes to files.
+            outcome = launcher.run_forked(functools.partial(run_rank, options, progress), options.ranks, timeout=7200)
+        if not outcome.ok:
+            raise SystemExit(outcome.report())
+        rows = outcome.ranks[0].value
+    settings = {name: getattr(options, name) for name in ("size", "dtype", "lora_rank", "ranks")}
+    results = {"settings": settings, **report.environment(), "rows": rows}
+    print(report.table(rows))
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=1) + "\n")
+    if options.chart:
+        report.chart(results, options.chart)
+
+
+main()
