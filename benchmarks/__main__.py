@@ -49,13 +49,17 @@ def compare(job: jobs.Job, repeats: int, tolerance: float) -> dict[str, Any]:
 
 
 def run_rank(options: argparse.Namespace, progress: TextIO) -> list[dict[str, Any]]:
-    bench, rows = jobs.Bench(options.size, getattr(torch, options.dtype), options.lora_rank), []
+    bench = jobs.Bench(options.size, getattr(torch, options.dtype), options.lora_rank)
+
+    def announce_and_compare(job: jobs.Job) -> dict[str, Any]:
+        if dist.get_rank() == 0:
+            print(f"{job.name}, against {job.against}...", file=progress, flush=True)
+        return compare(job, options.repeats, 1e-5 if options.dtype == "float32" else 1e-2)
+
+    rows: list[dict[str, Any]] = []
     for name, group in jobs.GROUPS.items():
-        for job in group(bench) if name in options.jobs else ():
-            if dist.get_rank() == 0:
-                print(f"{job.name}, against {job.against}...", file=progress, flush=True)
-            rows.append(compare(job, options.repeats, 1e-5 if options.dtype == "float32" else 1e-2))
-        job = None
+        if name in options.jobs:
+            rows += map(announce_and_compare, group(bench))
         gc.collect()
     return rows
 

@@ -18,7 +18,6 @@ import deepspeed
 import peft
 import torch
 import torch.distributed as dist
-
 from deepspeed.runtime.zero import GatheredParameters
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
@@ -27,7 +26,6 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import ds_peft_patch
 from benchmarks.sizes import SIZES
 from ds_peft_patch.zero.shards import compute_device, local
-
 
 
 @dataclasses.dataclass
@@ -158,13 +156,21 @@ def _merges(model: Any, gather_adapter: Callable[[], None]) -> Iterator[Job]:
             shard = local(weight)[: rows * layer.in_features].view(rows, layer.in_features)
             shard.addmm_(shard.new_zeros(rows, rank), shard.new_zeros(rank, layer.in_features))
 
-    common = {"floor": floor, "reset": reset, "result": lambda _: [local(weight).clone() for weight in weights]}
+    def merge_and_unload() -> None:
+        layer_by_layer()
+        model.unload()
+
+    common: dict[str, Any] = {
+        "floor": floor,
+        "reset": reset,
+        "result": lambda _: [local(weight).clone() for weight in weights],
+    }
     yield Job("merge_adapter", "layer by layer", lambda: model.merge_adapter(), layer_by_layer, **common)
     yield Job(
         "merge_and_unload",
         "layer by layer",
         lambda: model.merge_and_unload(),
-        lambda: (layer_by_layer(), model.unload()),
+        merge_and_unload,
         **common,
     )
 
@@ -186,8 +192,8 @@ def frozen(bench: Bench) -> Iterator[Job]:
     def forward(runner: Any) -> Any:
         return runner(input_ids=ids).logits
 
-    ways = [functools.partial(forward, runner) for runner in (model, engine)]
-    yield Job("frozen forward, 128 tokens", "a second engine", *ways, lambda: (block(), head(), forward(small)))
+    ours, theirs = (functools.partial(forward, runner) for runner in (model, engine))
+    yield Job("frozen forward, 128 tokens", "a second engine", ours, theirs, lambda: (block(), head(), forward(small)))
     inputs = torch.randn(
         1, 128, model.config.hidden_size, dtype=bench.dtype, device=compute_device(), requires_grad=True
     )

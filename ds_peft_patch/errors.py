@@ -29,11 +29,11 @@ class PatchWarning(UserWarning):
     """A patch is not in force, or is running outside what was tested."""
 
 
-def warn_once(message: str) -> None:
+def warn_once(message: str, topic: str = "") -> None:
     """Warn without ever raising: this runs inside the user's imports, also under `-W error`."""
-    if message in _warned:
+    if (topic or message) in _warned:
         return
-    _warned.add(message)
+    _warned.add(topic or message)
     try:
         warnings.warn(f"ds_peft_patch: {message}", PatchWarning, stacklevel=2)
     except PatchWarning as warning:

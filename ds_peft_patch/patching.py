@@ -97,7 +97,7 @@ class Ledger:
             undo.enter_context(entry.install(module))
         except Exception as error:  # Whatever escapes here breaks the user's import.
             entry.failure = f"{entry.module} has changed ({type(error).__name__}: {error})"
-            warn_once(f"patch {entry.name!r} is not in force: {self.status_of(entry.name).reason}.")
+            warn_once(f"patch {entry.name!r} is not in force: {self.status_of(entry.name).reason}.", entry.name)
         else:
             entry.undo = undo
 
@@ -189,7 +189,7 @@ def _require_arguments(function: Callable[..., Any], names: tuple[str, ...]) -> 
     import inspect
 
     present = list(inspect.signature(function).parameters) if names else []
-    opaque = present == ["args", "kwargs"]  # DeepSpeed's profiling decorator hides the signature.
+    opaque = getattr(function, "__module__", "") == "deepspeed.utils.nvtx"  # This decorator hides the signature.
     if not opaque and (lost := [name for name in names if name not in present]):
         raise TypeError(f"{function.__qualname__} has no argument {lost[0]!r}")
 

@@ -39,8 +39,10 @@ def main(name: str, out: str, steps: str = "20") -> DPOTrainer:
         args=args,
         train_dataset=Dataset.from_list([pair] * 64),
         processing_class=AutoTokenizer.from_pretrained(name),
-        optimizers=(torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], args.learning_rate), None),
     )
+    # One parameter group: DeepSpeed 0.16 drops Trainer's empty second one, and the scheduler then fails.
+    trained = [param for param in model.parameters() if param.requires_grad]
+    trainer.optimizer_cls_and_kwargs = torch.optim.AdamW, {"params": trained, "lr": args.learning_rate}
     trainer.train()
     trainer.save_model(f"{out}/adapter")
     return trainer

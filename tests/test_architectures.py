@@ -81,7 +81,7 @@ def test_which_models_are_uniform(build, uniform):
 
 
 def test_entry_point_registers_an_architecture(tmp_path, monkeypatch):
-    source = "import ds_peft_patch\nregister = lambda: ds_peft_patch.register_architecture('x', models='Custom', uniform=True)"
+    source = "import ds_peft_patch as d\nregister = lambda: d.register_architecture('x', models='Custom', uniform=True)"
     (tmp_path / "other_package.py").write_text(source)
     (info := tmp_path / "other_package-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: other_package\nVersion: 1\n")

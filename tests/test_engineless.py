@@ -129,7 +129,7 @@ def test_in_place_change_of_a_saved_tensor_still_raises(job):
 @pytest.mark.zero3(world_size=2)
 def test_exception_releases_everything(job):
     _, model = job.module_pair(lambda: nn.Linear(3, 3))
-    with pytest.raises(RuntimeError, match="size|shapes"):
+    with pytest.raises(RuntimeError, match=r"size|shapes"):
         model(tiny.noise(1, 4))
     assert not gathered_names(model)
 
@@ -210,3 +210,19 @@ def test_deleted_model_is_freed(job):
     del model
     gc.collect()
     assert shard() is None
+
+
+@pytest.mark.zero3(world_size=2)
+def test_hand_written_gathers_keep_working(job):
+    plain, model = job.module_pair(lambda: nn.Sequential(nn.Linear(3, 3, bias=False)))
+    model[0].register_forward_pre_hook(lambda layer, _: layer.weight.all_gather())
+    model[0].register_forward_hook(lambda layer, *_: layer.weight.partition())
+    same(model(tiny.noise(3)), plain(tiny.noise(3)))
+    assert not gathered_names(model)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_compiled_model(job):
+    plain, model = job.module_pair(lambda: nn.Sequential(nn.Embedding(89, 3), nn.Linear(3, 3)))
+    same(torch.compile(model, backend="eager")(tiny.ids()), plain(tiny.ids()))
+    assert not gathered_names(model)

@@ -1,4 +1,4 @@
-"""Each way to install, in a venv of its own outside the checkout. The venv borrows the heavy libraries from this one."""
+"""Each way to install, in a venv of its own outside the checkout. It borrows the heavy libraries from this one."""
 
 import os
 import shutil

@@ -20,7 +20,7 @@ SCRIPT = str(Path(__file__).with_name("launched.py"))
 LAUNCHERS = {
     "torchrun": "torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}",
     "deepspeed": "deepspeed --num_gpus 2 --master_addr 127.0.0.1 --master_port {port}",
-    "accelerate": "accelerate launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {port}",
+    "accelerate": "accelerate launch --multi_gpu --num_processes 2 --main_process_port {port}",
     "none": "python",
 }
 

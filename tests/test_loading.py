@@ -123,13 +123,21 @@ def test_cast_and_count(job):
 
 
 @pytest.mark.zero3(world_size=2)
-def test_cast_under_an_engine_is_refused_until_the_merge(job):
-    plain, model, _ = job.trained()
-    with pytest.raises(ds_peft_patch.UnsupportedError, match="being trained"):
-        model.to(torch.bfloat16)
+def test_cast_under_an_engine(job):
+    plain, model, engine = job.trained()
+    for each in (plain, model):
+        each.to(torch.bfloat16)
+    same(peft.get_peft_model_state_dict(model), peft.get_peft_model_state_dict(plain), 0)
+    with torch.no_grad():
+        same(tiny.lm_loss(engine, 0, 0), tiny.lm_loss(plain, 0, 0), 1e-3)
+    with pytest.raises(ds_peft_patch.UnsupportedError, match="Cast them back"):
+        job.train(engine)
+    engine.empty_partition_cache()
+    for each in (plain, model):
+        each.float()
+    job.train_plain(plain)
+    job.train(engine)
     job.same_weights(model, plain)
-    plain, model = (each.merge_and_unload().to(torch.bfloat16) for each in (plain, model))
-    same(weights(model), weights(plain), 1e-2)
 
 
 @pytest.mark.zero3(world_size=3)
@@ -177,3 +185,17 @@ def test_adalora_prunes_its_ranks(job):
         model.base_model.update_and_allocate(5)
     job.same_weights(pair[1], pair[0])
     same(*map(peft.get_peft_model_state_dict, pair))
+
+
+@pytest.mark.zero3(world_size=2)
+def test_adapter_with_new_modules_is_added_after_the_engine_and_trained_by_the_next(job):
+    plain, model, engine = job.trained()
+    for each in (plain, model):
+        torch.manual_seed(0)
+        options = {"use_dora": True, "init_lora_weights": False, "modules_to_save": ["lm_head"]}
+        each.add_adapter("second", peft.LoraConfig(target_modules=["k_proj"], **options))
+        each.set_adapter("second")
+    same(engine(input_ids=tiny.ids()).logits, plain(input_ids=tiny.ids()).logits)
+    job.train(job.engine(model))
+    job.train_plain(plain)
+    job.same_weights(model, plain)

@@ -1,5 +1,6 @@
 import random
 
+import deepspeed
 import peft
 import pytest
 import tiny
@@ -158,3 +159,15 @@ def test_multihead_attention_is_refused_before_anything_changes(job):
     with pytest.raises(ds_peft_patch.UnsupportedError, match="MultiheadAttention"):
         tiny.lora(model, ["0", "1"])
     assert type(model[0]) is nn.Linear
+
+
+@pytest.mark.zero3(world_size=2)
+def test_quantized_shards_are_refused_by_name(job):
+    bnb = pytest.importorskip("bitsandbytes")
+    base = nn.Sequential(bnb.nn.Linear4bit(64, 64, bias=False, quant_storage=torch.bfloat16, quant_type="nf4"))
+    base.is_loaded_in_4bit = True
+    model = tiny.lora(base.to(tiny.device()), ["0"])
+    deepspeed.zero.Init(module=model, config_dict_or_path=job.configure(bf16=True).config)
+    with pytest.raises(ds_peft_patch.UnsupportedError, match=r"quantized \(bitsandbytes Params4bit\)"):
+        model.merge_and_unload()
+    assert not model.base_model.model[0].merged

@@ -9,7 +9,7 @@ import ds_peft_patch
 from ds_peft_patch import cli
 
 ADAPTERS = {
-    "LoRA": lambda: peft.LoraConfig(target_modules=["q_proj"], bias="lora_only", modules_to_save=["lm_head"]),
+    "LoRA": lambda: peft.LoraConfig(target_modules=["q_proj"], bias="all", modules_to_save=["lm_head"]),
     "embeddings": lambda: peft.LoraConfig(target_modules=["embed_tokens", "q_proj"]),
     "DoRA": lambda: peft.LoraConfig(target_modules=["q_proj"], use_dora=True),
     "P-tuning": lambda: peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, encoder_hidden_size=5),

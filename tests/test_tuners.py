@@ -1,6 +1,9 @@
 import battery
+import deepspeed
 import peft
 import pytest
+import tiny
+import torch
 
 from ds_peft_patch.versions import TESTED
 
@@ -12,7 +15,22 @@ NEWEST = peft.__version__.startswith("{}.{}.".format(*TESTED["peft"][1]))
 def test_life_cycle(job, name):
     results = battery.run(job, name)
     print(battery.row(name, results))
-    if NEWEST and False:
+    if NEWEST:
         assert battery.row(name, results) in battery.TABLE.read_text(), "run tests/battery.py to renew the table"
     else:
         assert "refused" not in results.values()
+
+
+@pytest.mark.zero3(world_size=2)
+@pytest.mark.parametrize("name", ["LORA", "LORA, DoRA", "IA3", "VERA", "PROMPT_TUNING"])
+def test_adapter_created_inside_init(job, name):
+    cls, options, _ = battery.CASES[name]
+    pair = []
+    for base, partitioned in zip(job.pair(), (False, True), strict=True):
+        torch.manual_seed(1)
+        with deepspeed.zero.Init(config_dict_or_path=job.config, enabled=partitioned):
+            pair.append(peft.get_peft_model(base, cls(**options)))
+    plain, model = pair
+    assert all(hasattr(param, "ds_id") for param in model.parameters())
+    job.same_weights(model, plain)
+    job.same(model(input_ids=tiny.ids()).logits, plain(input_ids=tiny.ids()).logits)

@@ -153,7 +153,7 @@ def video_llava_batch(media, step=0, rank=0):
 
 
 def trainer(model, folder, config, data=None, **arguments):
-    """SGD in one group, since DeepSpeed 0.16 drops Trainer's empty second one. `model` builds it, once config is live."""
+    """SGD in one group, as DeepSpeed 0.16 drops Trainer's empty second one. `model()` runs once config is live."""
     config = config and config | {"train_batch_size": "auto", "gradient_clipping": "auto"}
     defaults = {"max_steps": 2, "per_device_train_batch_size": 1, "max_grad_norm": 0.0, "save_strategy": "no"}
     defaults |= {"use_cpu": device() == "cpu", "report_to": [], "lr_scheduler_type": "constant", "disable_tqdm": True}

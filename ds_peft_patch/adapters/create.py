@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from ds_peft_patch.adapters import state
 from ds_peft_patch.errors import UnsupportedError
 from ds_peft_patch.patching import wrapped
-from ds_peft_patch.zero import copies, engines, reads, shards, writes
+from ds_peft_patch.zero import casts, engines, reads, shards, writes
 
 
 def around_target(config: Any, target: nn.Module) -> AbstractContextManager[None]:
@@ -60,14 +60,14 @@ def upcasting(model: nn.Module, name: str) -> Iterator[None]:
     members = {id(param) for param in shards.partitioned_in(state.adapter_members(model, [name]))}
     slots = [(m, key, p, p.dtype) for m in model.modules() for key, p in m._parameters.items() if id(p) in members]
     yield
-    casts = {}
+    wider = {}
     for module, key, param, dtype in slots:
         wanted = module._parameters.get(key).dtype
         module._parameters[key], param.data = param, param.data.to(dtype)
         if wanted != dtype and not shards.engine_of(param):  # An engine has settled on its dtypes.
-            casts[param] = wanted
-    with copies.casting(list(casts), "upcasting the adapter"):
-        for param, dtype in casts.items():
+            wider[param] = wanted
+    with casts.casting(list(wider), "upcasting the adapter"):
+        for param, dtype in wider.items():
             param.data = param.data.to(dtype)
 
 

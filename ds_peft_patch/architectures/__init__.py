@@ -1,3 +1,3 @@
 """What only knowledge of an architecture gives. Importing a file here registers its entry."""
 
-from ds_peft_patch.architectures import easyanimate, llama, qwen2_vl, video_llava  # noqa: F401
+from ds_peft_patch.architectures import easyanimate, llama, qwen2_vl, video_llava

@@ -1,4 +1,4 @@
-"""EasyAnimate's transformer, in diffusers and in the original repository. Its optional inputs have layers of their own."""
+"""EasyAnimate's transformer, in diffusers and in the original repository. Optional inputs have their own layers."""
 
 from __future__ import annotations
 

@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
 
     recover = add(
         "recover",
-        "Rebuild an adapter from a ZeRO-3 checkpoint. Checkpoints are pickles, which can run code: use only one you trust.",
+        "Rebuild an adapter from a ZeRO-3 checkpoint. Checkpoints are pickles: use only one that you trust.",
     )
     recover.add_argument(
         "checkpoint", type=Path, metavar="CHECKPOINT", help="the folder with `latest`, or a global_step folder"

@@ -52,7 +52,7 @@ def examine(weights: Weights, base: Path | None) -> list[Finding]:
     findings = list(weights.damage)
     if not weights.shapes:
         return findings or [Finding("error", str(weights.folder), "the weights file holds no tensors")]
-    empty = [name for name, shape in weights.shapes.items() if not math.prod(shape)]
+    empty = [name for name, shape in weights.shapes.items() if not all(shape)]
     findings += [Finding("error", name, "empty: a ZeRO-3 placeholder was saved") for name in empty]
     config_file = weights.folder / "adapter_config.json"
     is_adapter = next(iter(weights.files.values())).name.startswith("adapter_") or any(
@@ -140,7 +140,7 @@ def _values(weights: Weights, adapter: dict[str, Any] | None) -> Iterator[Findin
     for name, shape in tqdm(weights.shapes.items(), "reading", unit="tensor", leave=False, disable=None):
         start = next((value for value, pattern in starts.items() if pattern.search(name)), None)
         broken = 0
-        for piece in weights.pieces(name) if math.prod(shape) else ():
+        for piece in weights.pieces(name) if all(shape) else ():
             if piece.is_floating_point():
                 broken += int((~(piece.float() if piece.element_size() == 1 else piece).isfinite()).sum())
             if start is not None:
@@ -159,7 +159,7 @@ def _values(weights: Weights, adapter: dict[str, Any] | None) -> Iterator[Findin
 def _against_base(weights: Weights, base: Weights) -> Iterator[Finding]:
     if base.damage:
         raise InputError(f"the base model is damaged: {base.damage[0].subject}: {base.damage[0].problem}")
-    shared = [name for name, shape in weights.shapes.items() if base.shapes.get(name) == shape and math.prod(shape)]
+    shared = [name for name, shape in weights.shapes.items() if base.shapes.get(name) == shape and all(shape)]
     if not shared:
         yield Finding(
             "error", "--base", "no tensor has the same name and shape in both, so it is not this model's base"

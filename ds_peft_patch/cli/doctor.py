@@ -64,7 +64,7 @@ def run(config: Path | None, as_json: bool) -> int:
     missing = "NOT installed: ds_peft_patch.pth is not in site-packages. Reinstall without --target, or use the import."
     print(f"\nActivation by DS_PEFT_PATCH=1: {'installed' if by_variable else missing}")
     if findings or config:
-        print("\nFindings", *findings or ["none"], sep="\n")
+        print("\nFindings", *[*map(str, findings)] or ["none"], sep="\n")
     return int(has_errors(findings))
 
 

@@ -49,7 +49,7 @@ def of_model(folder: Path) -> list[Layout]:
 def of_adapter(config: dict[str, Any], base: Path) -> list[Layout]:
     import peft
 
-    settings = _tame(config) | {"base_model_name_or_path": None, "inference_mode": True}
+    settings: dict[str, Any] = _tame(config) | {"base_model_name_or_path": None, "inference_mode": True}
     if settings["peft_type"] == "XLORA" or "num_virtual_tokens" in settings:
         raise ValueError("this tuner loads further files")
     if "init_lora_weights" in settings:
@@ -80,7 +80,7 @@ def _build(folder: Path, auto: str | None = None) -> Any:
         raise ValueError("the model is quantized")
     library = importlib.import_module("diffusers" if "_class_name" in config else "transformers")
     cls = getattr(library, config.get("_class_name") or config["architectures"][0])
-    if not (isinstance(cls, type) and issubclass(cls, torch.nn.Module)):
+    if torch.nn.Module not in getattr(cls, "__mro__", ()):
         raise ValueError(f"{cls} is not a model")
     with torch.device("meta"):
         if "_class_name" in config:

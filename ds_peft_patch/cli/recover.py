@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import re
 import shutil
 import sys
@@ -76,7 +75,7 @@ def _adapter_from(step: Path, adapter: str, settings: dict[str, Any], earlier: W
     biases = [name for name in trained if name.endswith(".bias") and settings.get("bias", "none") != "none"]
     found = {_saved_name(name, adapter): trained[name] for name in own + biases}
     for name, shape in earlier.shapes.items():
-        if name not in found and math.prod(shape):
+        if name not in found and all(shape):
             found[name] = torch.cat([piece.reshape(-1) for piece in earlier.pieces(name)]).view(shape)
     if frozen := earlier.shapes.keys() - found.keys():  # resized embeddings, for instance
         everything = {_saved_name(name, adapter): value for name, value in _read(step, frozen=True).items()}

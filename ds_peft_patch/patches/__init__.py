@@ -1,3 +1,3 @@
 """The patches, one file a library. Importing a file declares its patches and imports nothing heavy."""
 
-from ds_peft_patch.patches import deepspeed, diffusers, distributed, peft, torch, transformers  # noqa: F401
+from ds_peft_patch.patches import deepspeed, diffusers, distributed, peft, torch, transformers

@@ -22,7 +22,8 @@ _COORDINATOR = "runtime.zero.partitioned_param_coordinator"
 
 
 def _engine(owner: Any) -> Any:
-    """Our record of the engine that `owner`, an optimizer or a hook manager, belongs to."""
+    """Our record of the engine that `owner` belongs to: DeepSpeed's engine, optimizer or hook manager."""
+    owner = vars(owner).get("optimizer") if hasattr(type(owner), "save_checkpoint") else owner
     return getattr(getattr(owner, "parameter_offload", owner), "_zero_patch", None)
 
 
@@ -63,7 +64,7 @@ def _add_bias_outside(original: Original, inputs: Any, weight: Any, bias: Any = 
 
 @installer("linear_bias", "deepspeed")
 def train_bias_of_frozen_weight(deepspeed: Any) -> Iterator[None]:
-    """0.16's own linear function crashes in backward on LoRA's `bias="all"`: it sets `dim` only for a trained weight."""
+    """0.16's own linear function crashes in backward on a trained bias beside a frozen weight."""
     function = deepspeed.runtime.zero.linear.LinearFunctionForZeroStage3
     with nullcontext() if "setup_context" in vars(function) else wrapped(function, "apply", _add_bias_outside):
         yield
@@ -143,14 +144,14 @@ def take_over(original: Original, offload: Any) -> None:
 def hand_back(original: Original, offload: Any) -> None:
     original(offload)
     if engine := _engine(offload):
-        engine.retire(offload.module.modules())
+        engine.end()
 
 
 @patch("engine_tracking", "deepspeed", "DeepSpeedEngine.__init__", needs=("model",))
 def start_engine(original: Original, deepspeed: Any, args: Any, model: Any, *rest: Any, **kwargs: Any) -> None:
-    zero.engines.make_way(model)
-    original(deepspeed, args, model, *rest, **kwargs)
-    if engine := _engine(deepspeed.optimizer):
+    with zero.engines.making_way(model):
+        original(deepspeed, args, model, *rest, **kwargs)
+    if engine := _engine(deepspeed):
         engine.deepspeed = weakref.ref(deepspeed)
         state, reason = ledger.status_of("lockstep")
         if state != "skipped":
@@ -159,13 +160,22 @@ def start_engine(original: Original, deepspeed: Any, args: Any, model: Any, *res
 
 def _absorb_additions(original: Original, owner: Any, *args: Any, **kwargs: Any) -> Any:
     """DeepSpeed takes every parameter and module of its model to be its own, and crashes on a later adapter."""
-    if engine := _engine(getattr(owner, "optimizer", owner)):
+    if engine := _engine(owner):
         engine.absorb_additions()
     return original(owner, *args, **kwargs)
 
 
 for _target in ("DeepSpeedEngine.forward", f"{_OFFLOAD}.partition_all_parameters"):
     patch("engine_tracking", "deepspeed", _target)(_absorb_additions)
+
+
+def _train_unless_cast(original: Original, owner: Any, *args: Any, **kwargs: Any) -> Any:
+    zero.casts.refuse_training(_engine(owner))
+    return original(owner, *args, **kwargs)
+
+
+for _target in ("DeepSpeedEngine.backward", f"{_OPTIMIZER}.step"):
+    patch("dtype_cast", "deepspeed", _target)(_train_unless_cast)
 
 
 @patch("lockstep", "deepspeed", f"{_INIT}._all_gather", needs=("param_list", "async_op"))
@@ -213,5 +223,5 @@ def step_together(original: Original, optimizer: Any, *args: Any, **kwargs: Any)
 
 @patch("lockstep", "deepspeed", "DeepSpeedEngine.backward")
 def backward_without_graph(original: Original, deepspeed: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
-    queue = _queue(deepspeed.optimizer)
+    queue = _queue(deepspeed)
     return original(deepspeed, queue.with_graph(loss, deepspeed) if queue else loss, *args, **kwargs)

@@ -16,13 +16,13 @@ _MODELING = "diffusers.models.modeling_utils"
 @patch("diffusers_load", _MODELING, "ModelMixin.from_pretrained")
 def load_inside_init(original: Original, cls: Any, *args: Any, **kwargs: Any) -> Any:
     """diffusers builds on the meta device, where zero.Init crashes. Built for real, each rank holds only its shards."""
-    if not zero.copies.inside_init() or kwargs.get("quantization_config"):
+    if not zero.construction.active_init() or kwargs.get("quantization_config"):
         return original(cls, *args, **kwargs)
     with replaced(cls, "_keep_in_fp32_modules", None):  # Demands the meta device; zero.Init sets the dtype anyway.
         result = original(cls, *args, **{**kwargs, "low_cpu_mem_usage": False})
     dtype = kwargs.get("dtype") or kwargs.get("torch_dtype")
     if hasattr(dtype, "is_floating_point"):
-        zero.copies.cast_parameters(result[0] if isinstance(result, tuple) else result, dtype)
+        zero.casts.cast_parameters(result[0] if isinstance(result, tuple) else result, dtype)
     return result
 
 

@@ -21,7 +21,7 @@ def _family(name: str, base: str, wrappers: dict[str, Original]) -> None:
         seen: set[type] = set()
         with ExitStack() as stack:
 
-            def cover(cls: type) -> None:
+            def cover(cls: Any) -> None:
                 if cls not in seen:
                     seen.add(cls)
                     for method in wrappers.keys() & vars(cls).keys():
@@ -112,6 +112,17 @@ _family(
         "_cast_adapter_dtype": _upcast,
     },
 )
+
+
+def _build_whole(original: Original, owner: Any, *args: Any, **kwargs: Any) -> Any:
+    """Inside zero.Init, PEFT would zero a placeholder and leave LoRA's B random."""
+    existing = owner if "_modules" in vars(owner) else args[0] if args else kwargs["model"]
+    with zero.construction.deferred(existing, owner):
+        return original(owner, *args, **kwargs)
+
+
+for _target in ("PeftModel.__init__", "PeftModel.add_adapter", "tuners.tuners_utils.BaseTuner.inject_adapter"):
+    patch("peft_create", "peft", _target)(_build_whole)
 
 
 @patch("peft_create", "peft", "utils.integrations.gather_params_ctx", needs=("modifier_rank",), aliases=True)

@@ -39,7 +39,7 @@ def load_into_shards(original: Original, module: Any, state_dict: Any, prefix: s
 
 @patch("dtype_cast", "torch", "nn.Module._apply")
 def cast_shards(original: Original, module: Any, fn: Original, recurse: bool = True) -> Any:
-    return zero.copies.convert(module, fn, recurse, lambda: original(module, fn, recurse))
+    return zero.casts.convert(module, fn, recurse, lambda: original(module, fn, recurse))
 
 
 @patch("deepcopy", "torch", "nn.Parameter.__deepcopy__")

@@ -5,6 +5,6 @@ from typing import TYPE_CHECKING
 from ds_peft_patch.lazy import submodules_of
 
 if TYPE_CHECKING:
-    from ds_peft_patch.saving import staging, streaming  # noqa: F401
+    from ds_peft_patch.saving import staging, streaming
 else:
     __getattr__ = submodules_of(__name__)

@@ -6,6 +6,8 @@ from ds_peft_patch.lazy import submodules_of
 
 if TYPE_CHECKING:
     from ds_peft_patch.zero import (
+        casts,
+        construction,
         contexts,
         copies,
         embedding,
@@ -20,6 +22,6 @@ if TYPE_CHECKING:
         shards,
         transfer,
         writes,
-    )  # noqa: F401
+    )
 else:
     __getattr__ = submodules_of(__name__)

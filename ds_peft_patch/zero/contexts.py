@@ -26,7 +26,8 @@ def enter(context: Any, original: Callable[[Any], Any]) -> Any:
         return original(context)
     everything = context.params
     outer = [p for p in everything if shards.is_gathered(p) and (shards.record(p).holds or shards.is_held(p))]
-    context.params = [param for param in everything if not any(param is other for other in outer)]
+    outer_ids = set(map(id, outer))
+    context.params = [param for param in everything if id(param) not in outer_ids]
     try:
         result = original(context) if context.params else None
     except BaseException:

@@ -57,7 +57,7 @@ def lookup(table: Tensor, ids: Tensor) -> Tensor:
         (whole,) = reads.fetch([table], _WHAT, reply.values)
         return whole[ids.to(whole.device)]
     with channel.agreed(), channel.watched(_WHAT):
-        if rows_are_cheaper(reply.amounts, *table.ds_shape, table.element_size()):
+        if rows_are_cheaper(reply.amounts, table):
             rows = _exchange_rows(table, _all_ids(ids, reply.amounts, channel), channel)
         else:
             (whole,) = transfer.gather([table], channel)
@@ -65,9 +65,10 @@ def lookup(table: Tensor, ids: Tensor) -> Tensor:
     return rows.to(table.device, table.dtype)
 
 
-def rows_are_cheaper(amounts: Sequence[int], length: int, width: int, element_size: int) -> bool:
+def rows_are_cheaper(amounts: Sequence[int], table: Tensor) -> bool:
     """Whether the rank with most ids receives fewer bytes as everyone's ids and its own rows than as the table."""
-    return max(amounts) * (8 * len(amounts) + width * element_size) < length * width * element_size
+    row = table.ds_shape[1] * table.element_size()
+    return max(amounts) * (8 * len(amounts) + row) < table.ds_shape[0] * row
 
 
 class _Unreduced(torch.autograd.Function):

@@ -33,6 +33,7 @@ class Engine:
         self.deepspeed: Any = lambda: None  # weak reference to the DeepSpeedEngine
         self.lockstep: Any = None  # a GradientQueue, if ranks may diverge
         self.changed = False  # whether modules or parameters may have been added since it was hooked
+        self.was_cast = False
         self.running = False
         offload._zero_patch = self
         self._own(self.root.modules())
@@ -80,6 +81,13 @@ class Engine:
         for module in mine:
             runner.adopt(module)
 
+    def end(self) -> None:
+        """After `engine.destroy()`."""
+        modules = [module for module in self.root.modules() if engine_of(module) is self]
+        self.retire(modules)
+        for param in shards.partitioned_in([list(module._parameters.values()) for module in modules]):
+            param._z3_optimizer = shards.record(param).home = None
+
     def _own(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:
             runner.dismiss(module)
@@ -97,7 +105,8 @@ class Engine:
         for module in modules:
             count[0] += 1
             runner.dismiss(module)
-            with replaced(module, "_modules", {}):  # DeepSpeed recurses, and a child may have its hooks already.
+            # DeepSpeed recurses, and a child may have its hooks already.
+            with replaced(module, "children", list), replaced(module, "modules", [module].copy):
                 parameter_offload._init_external_params(module)
                 parameter_offload._inject_parameters(module, parameter_offload.ZeROOrderedDict)
                 self.offload._register_deepspeed_module(module, count=count)
@@ -118,21 +127,27 @@ def fetch_with(module: nn.Module, params: Iterable[Tensor]) -> None:
         module._external_params.update({id(param): param for param in params})
 
 
-def make_way(model: nn.Module) -> None:
-    """Before a new engine takes `model`: an earlier one's hooks would run twice, and would take its gradients."""
-    modules = list(model.modules())
-    for engine in {engine for module in modules if (engine := engine_of(module))}:
-        engine.retire(modules)
+@contextmanager
+def making_way(model: nn.Module) -> Iterator[None]:
+    """Around a new engine's start: an earlier one's hooks would run twice, and would take its gradients."""
     params = shards.partitioned_in(model)
-    for optimizer in {param._z3_optimizer for param in params if writes.has_master(param)}:
-        for hook in optimizer._grad_acc_hooks:
-            hook.remove()
     trained = [id(param.ds_tensor) for param in params if param.requires_grad]
     if len(set(trained)) < len(trained):
         raise UnsupportedError(
             "an Embedding made by from_pretrained shares its shards with another trainable parameter, and DeepSpeed "
             "would keep the updates of only one.\nTie them instead: embedding.weight = other.weight."
         )
+    modules = list(model.modules())
+    for engine in {engine for module in modules if (engine := engine_of(module))}:
+        engine.retire(modules)
+    earlier = [(param, param._z3_optimizer) for param in params if writes.has_master(param)]
+    yield
+    taken = [(param, optimizer) for param, optimizer in earlier if param._z3_optimizer is not optimizer]
+    for param, _ in taken:
+        shards.record(param).home = None
+    for optimizer in {optimizer for _, optimizer in taken}:
+        for hook in optimizer._grad_acc_hooks:
+            hook.remove()
 
 
 def notice_partition(param: Tensor) -> None:
@@ -162,6 +177,7 @@ def adopt_tree(root: nn.Module) -> None:
 
 def discover() -> list[Engine]:
     """Catch up with models and engines that were built while the plugin was not in force."""
+    from deepspeed import DeepSpeedEngine
     from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
     found = [obj for obj in gc.get_objects() if issubclass(type(obj), nn.Module | DeepSpeedZeRoOffload)]
@@ -173,7 +189,7 @@ def discover() -> list[Engine]:
                 engines.append(vars(offload).get("_zero_patch") or Engine(offload))
                 engines[-1].changed = True
     for module in found:
-        if isinstance(module, nn.Module) and "_modules" in vars(module) and "DeepSpeed" not in type(module).__name__:
+        if isinstance(module, nn.Module) and "_modules" in vars(module) and not isinstance(module, DeepSpeedEngine):
             params = shards.partitioned_in(module)
             for param in params:
                 shards.record(param)

@@ -82,7 +82,8 @@ def held(params: Sequence[Tensor], what: str, *, commits: bool | None = False) -
         record = shards.record(param)
         record.holds += 1
         record.contexts += [] if commits is None else [commits]
-        param.ds_active_sub_modules.add(_PIN)
+        if shards.engine_of(param):
+            param.ds_active_sub_modules.add(_PIN)
     try:
         yield
     finally:

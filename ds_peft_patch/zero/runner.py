@@ -48,8 +48,9 @@ class _Frame(ExitStack):
         if not new:
             return
         new = shards.partitioned_in(new)
+        if any(map(shards.is_missing, new)):
+            transfer.channel_of(new[0]).peers_may_read = True
         self.enter_context(reads.held(new, f"running {self.owner}", commits=None))
-        transfer.channel_of(new[0]).peers_may_read = True
         for param in new:
             self.params.add(id(param))
             saved.guard(param, self.owner)
@@ -96,7 +97,8 @@ def adopt(module: nn.Module) -> None:
     vars(module)["_parameters"] = LazyParameters(module._parameters.items())
     _adopted.add(module)
     vars(module).setdefault("_call_impl", MethodType(_call_impl, module))
-    if framed := _framed_forward(type(module)):  # Containers have no forward.
+    cls: Any = type(module)
+    if framed := _framed_forward(cls):  # Containers have no forward.
         vars(module).setdefault("forward", MethodType(framed, module))
 
 

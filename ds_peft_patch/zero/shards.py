@@ -24,6 +24,7 @@ class Record:
     holds: int = 0  # open holds of ours
     contexts: list[bool] = field(default_factory=list)  # open contexts that keep it whole: whether each commits
     engine: weakref.ref[Any] | None = None
+    home: Tensor | None = None  # its place in the optimizer's flat buffer, while a cast has moved the shard out
     guard: Any = None  # handle of the hook that refuses a gradient which nothing would reduce
 
 
@@ -108,6 +109,15 @@ def oddity(param: Tensor) -> str:
         return "offloaded to NVMe"
     if hasattr(param, "comm"):
         return "sharded by MiCS"
+    return ""
+
+
+def quantization(param: Tensor) -> str:
+    """The scheme, if the values mean nothing without scales that a write would have to renew."""
+    if hasattr(param.ds_tensor, "ds_quant_scale"):
+        return "zero_quantized_nontrainable_weights"
+    if any(hasattr(param, state) for state in ("quant_state", "SCB", "weight_quantized")):
+        return f"{type(param).__module__.partition('.')[0]} {type(param).__name__}"
     return ""
 
 

@@ -30,17 +30,17 @@ def agree(params: Sequence[Tensor], what: str, *, optional: bool = False) -> boo
     """
     kind = Kind.OFFER if optional or all(map(shards.is_held, params)) else Kind.WRITE
     return all(
-        channel.ask(Request(kind, what, "write", [param.ds_id for param in shared])).agreed
+        channel.ask(Request(kind, what, ("write", what), [param.ds_id for param in shared])).agreed
         for channel, shared in transfer.by_channel(params).items()
     )
 
 
 def refuse_quantized(params: Sequence[Tensor], what: str) -> None:
     for param in params:
-        if "quantized" in (oddity := shards.oddity(param)):
+        if scheme := shards.quantization(param):
             raise UnsupportedError(
-                f"{what} would change weights that are {oddity}.\nSave the adapter and apply it to a model loaded "
-                "without that setting."
+                f"{what} would change partitioned weights that are quantized ({scheme}).\n"
+                "Save the adapter, and apply it to a model that is loaded without quantization."
             )
 
 
