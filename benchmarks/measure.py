@@ -60,7 +60,7 @@ def costs(call: Callable[[], Any]) -> dict[str, float]:
     counts = {"collectives": 0.0, "exchanges": 0.0, "bytes": 0.0}
     with _peak_memory(counts), contextlib.ExitStack() as stack:
         for owner, counter in ((dist.ProcessGroup, "collectives"), (dist.ProcessGroupGloo, "exchanges")):
-            for method in _RECEIVED.keys() & vars(owner).keys():
+            for method in _RECEIVED.keys() & set(dir(owner)):
 
                 def count(original: Any, *args: Any, _key: tuple[str, str] = (counter, method), **kwargs: Any) -> Any:
                     counts[_key[0]] += 1

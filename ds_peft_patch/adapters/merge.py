@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from peft.tuners import lora
+from peft.tuners import lora, tuners_utils
 from peft.tuners.tuners_utils import BaseTunerLayer, check_adapters_to_merge
 from torch import Tensor, nn
 
@@ -28,9 +28,11 @@ _current = threading.local()
 class _Job:
     """One merge or unmerge of one or more layers, on which the ranks agree once."""
 
-    def __init__(self, root: nn.Module, what: str, agreed: bool, names: Sequence[str] | None, safe: bool) -> None:
+    def __init__(
+        self, labels: dict[Any, str], what: str, agreed: bool, names: Sequence[str] | None, safe: bool
+    ) -> None:
         self.what, self.agreed = what, agreed
-        self.labels = {module: name for name, module in root.named_modules() if isinstance(module, BaseTunerLayer)}
+        self.labels = labels
         self.plain = {layer: _weight_of(layer) for layer in self.labels if agreed and is_plain_lora(layer)}
         self._names, self._safe = names, safe
         self._factors: dict[int, Tensor] = {}
@@ -86,8 +88,8 @@ def job(root: nn.Module, verb: str, names: Sequence[str] | None = None, safe: bo
     if running := getattr(_current, "job", None):
         yield running
         return
-    layers = [module for module in root.modules() if isinstance(module, BaseTunerLayer)]
-    params = writes.uncommitted(shards.partitioned_in(layers))
+    layers = {module: name for name, module in root.named_modules() if isinstance(module, BaseTunerLayer)}
+    params = writes.uncommitted(shards.partitioned_in(list(layers)))
     if not params:
         yield None
         return
@@ -96,10 +98,12 @@ def job(root: nn.Module, verb: str, names: Sequence[str] | None = None, safe: bo
     what = f"{verb} the adapter of {type(root).__name__}"
     writes.refuse_quantized(params, what)
     with writes.writing(params, what) as agreed, torch.no_grad():
-        running = _Job(root, what, agreed, None if isinstance(names, str) else names, safe)
+        running = _Job(layers, what, agreed, None if isinstance(names, str) else names, safe)
         if safe:
-            running.verify([layer for layer in layers if layer in running.plain])
-        with replaced(_current, "job", running):
+            running.verify(list(running.plain))
+        # onload_layer searches every module's subtree for accelerate's offloading, which ZeRO-3 rules out. That takes
+        # about as long as the arithmetic.
+        with replaced(_current, "job", running), replaced(tuners_utils, "onload_layer", nullcontext):
             yield running
 
 

@@ -22,8 +22,7 @@ def convert(module: nn.Module, fn: Callable[[Tensor], Tensor], recurse: bool, ru
     """`Module._apply`, which casts only the placeholders. It recurses; the outermost call does the work."""
     if "deepspeed" not in sys.modules or getattr(_converting, "active", False):
         return run()
-    parts = module.modules() if recurse else [module]  # Not parameters(), which some models redefine.
-    params = shards.partitioned_in([param for part in parts for param in part._parameters.values()])
+    params = shards.partitioned_in(module if recurse else list(module._parameters.values()))
     params = [param for param in params if fn(param.data.new_empty(0)).dtype != param.dtype]
     with replaced(_converting, "active", True), casting(params, f"casting {type(module).__name__}"):
         return run()

@@ -50,7 +50,8 @@ def partitioned_in(obj: Any) -> list[Tensor]:
 
     def walk(item: Any) -> Iterator[Any]:
         if isinstance(item, nn.Module):
-            yield from item.parameters()
+            for module in item.modules():  # Not parameters(), which is slower and which some models redefine.
+                yield from module._parameters.values()
         elif isinstance(item, Tensor):
             yield item
         elif isinstance(item, Iterable) and not isinstance(item, str | bytes):
