@@ -75,3 +75,24 @@ def test_rank_killed_midway(job, operation, ranks, victim):
     )
     assert (job.folder / "adapter/adapter_model.safetensors").read_bytes() == (job.folder / "before0").read_bytes()
     assert saved(job.folder / "adapter")
+
+
+@pytest.mark.zero3(world_size=2)
+def test_lone_call_after_a_late_import_gives_up(job, monkeypatch):
+    with ds_peft_patch.disabled():
+        _, model = job.pair()
+    monkeypatch.setenv("DS_PEFT_PATCH_TIMEOUT", "0.5")
+    if job.rank == 0:
+        with pytest.raises(RankMismatchError, match=r"for rank 1.\nImport ds_peft_patch on every rank"):
+            model(tiny.ids())
+    dist.barrier()
+
+
+@pytest.mark.zero3(world_size=2)
+def test_without_a_side_line_ranks_that_agree_still_work(job):
+    with (
+        mock.patch.object(dist, "ProcessGroupGloo", side_effect=RuntimeError("no route")),
+        pytest.warns(ds_peft_patch.PatchWarning, match="GLOO_SOCKET_IFNAME"),
+    ):
+        plain, model, _ = job.trained()
+    job.same_weights(model.merge_and_unload(), plain.merge_and_unload())

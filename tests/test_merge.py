@@ -171,3 +171,13 @@ def test_quantized_shards_are_refused_by_name(job):
     with pytest.raises(ds_peft_patch.UnsupportedError, match=r"quantized \(bitsandbytes Params4bit\)"):
         model.merge_and_unload()
     assert not model.base_model.model[0].merged
+
+
+@pytest.mark.zero3(world_size=2)
+def test_one_rank_merges_what_was_gathered_by_hand(job):
+    plain, model = map(tiny.lora, job.pair())
+    for param in model.parameters():
+        getattr(param, "all_gather", int)()
+    if job.rank == 0:
+        same(model.merge_and_unload().state_dict(), plain.merge_and_unload().state_dict())
+    torch.distributed.barrier()

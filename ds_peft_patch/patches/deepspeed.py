@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from ds_peft_patch import ranks, versions, zero
 from ds_peft_patch.architectures import registry
+from ds_peft_patch.patches.common import Original
 from ds_peft_patch.patching import installer, ledger, patch, wrapped
-
-Original = Callable[..., Any]
 
 _INIT = "runtime.zero.partition_parameters.Init"
 _GATHERED = "runtime.zero.partition_parameters.GatheredParameters"

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from ds_peft_patch import saving, zero
+from ds_peft_patch.patches.common import Original, with_true_shapes
 from ds_peft_patch.patching import bind, patch, replaced
-
-Original = Callable[..., Any]
 
 _MODELING = "diffusers.models.modeling_utils"
 
@@ -32,10 +30,7 @@ def compare_true_shapes(original: Original, cls: Any, model: Any, *args: Any, **
         return original(cls, model, *args, **kwargs)
 
 
-@patch("num_parameters", _MODELING, "ModelMixin.num_parameters")
-def count_whole_parameters(original: Original, model: Any, *args: Any, **kwargs: Any) -> int:
-    with zero.shards.true_shapes(model):
-        return original(model, *args, **kwargs)
+patch("num_parameters", _MODELING, "ModelMixin.num_parameters")(with_true_shapes)
 
 
 @patch("model_save", _MODELING, "ModelMixin.save_pretrained", needs=("is_main_process", "max_shard_size"))

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
 from ds_peft_patch import ranks
+from ds_peft_patch.patches.common import Original
 from ds_peft_patch.patching import installer, patch, wrapped
-
-Original = Callable[..., Any]
 
 # Methods of ProcessGroup, where every alias of every dist.* function ends up. Their names vary with torch's version.
 _COLLECTIVES = (

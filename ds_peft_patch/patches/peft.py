@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
 from ds_peft_patch import adapters, saving, zero
+from ds_peft_patch.patches.common import Original, with_true_shapes
 from ds_peft_patch.patching import bind, installer, patch, replaced, wrapped
-
-Original = Callable[..., Any]
 
 
 def _family(name: str, base: str, wrappers: dict[str, Original]) -> None:
@@ -196,11 +195,8 @@ def whole_adapter(original: Original, *args: Any, **kwargs: Any) -> Any:
     )
 
 
-@patch("peft_state_dict", "peft", "set_peft_model_state_dict", aliases=True)
-def compare_true_shapes(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """With `ignore_mismatched_sizes`, every tensor would differ from its placeholder and be dropped."""
-    with zero.shards.true_shapes(model):
-        return original(model, *args, **kwargs)
+# With `ignore_mismatched_sizes`, every tensor would differ from its placeholder and be dropped.
+patch("peft_state_dict", "peft", "set_peft_model_state_dict", aliases=True)(with_true_shapes)
 
 
 @patch("peft_save", "peft", "PeftModel.save_pretrained", needs=("save_directory", "is_main_process"))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ds_peft_patch import zero
+from ds_peft_patch.patches.common import Original
 from ds_peft_patch.patching import bind, installer, patch, replaced
-
-Original = Callable[..., Any]
 
 
 @installer("embedding_forward", "torch")

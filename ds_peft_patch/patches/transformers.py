@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from ds_peft_patch import adapters, ranks, saving, zero
+from ds_peft_patch.patches.common import Original, with_true_shapes
 from ds_peft_patch.patching import bind, patch, replaced
-
-Original = Callable[..., Any]
 
 _MODELING = "transformers.modeling_utils"
 
@@ -28,10 +26,7 @@ def accelerate_without_launcher(original: Original, plugin: Any) -> None:
         zero.launch.become_single_rank()
 
 
-@patch("num_parameters", _MODELING, "ModuleUtilsMixin.num_parameters")
-def count_whole_parameters(original: Original, model: Any, *args: Any, **kwargs: Any) -> int:
-    with zero.shards.true_shapes(model):
-        return original(model, *args, **kwargs)
+patch("num_parameters", _MODELING, "ModuleUtilsMixin.num_parameters")(with_true_shapes)
 
 
 @patch("generate", "transformers.generation.utils", "GenerationMixin.generate", needs=("synced_gpus",))

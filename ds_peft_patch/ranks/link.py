@@ -19,6 +19,7 @@ from ds_peft_patch.ranks.protocol import Post
 from ds_peft_patch.ranks.whereabouts import describe_main_thread
 
 TICK = 0.2  # seconds between looks at the store while waiting
+_CONNECT = 60  # seconds for gloo to connect
 _ROLL_CALL = 1.5  # seconds in which a living rank answers
 _POST = struct.Struct(f"<{len(Post._fields)}q")
 _LENGTH = struct.Struct("<q")
@@ -28,21 +29,23 @@ _FIRST_FRAME = 512
 class Link:
     """Only numbers, JSON and raw tensor bytes travel over it. Nothing is unpickled."""
 
-    def __init__(self, store: Any, ranks: tuple[int, ...]) -> None:
+    def __init__(self, store: Any, ranks: tuple[int, ...], patience: float) -> None:
         """Connect. Leaves `group` None, on all ranks alike, if gloo cannot reach one of them."""
         self.ranks, self.rank, self.size = ranks, ranks.index(dist.get_rank()), len(ranks)
         self.store = store
         self.failure = ""
-        self._await_everyone("arrived")
+        self._await_everyone("arrived", patience)
         store.multi_set(["knock", "lost"], ["-1", ""])
         self.group: Any = None
         try:
             # Made directly, so that torch's own numbering of groups is the same as without the plugin.
-            group = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), self.rank, self.size, timedelta(seconds=60))
+            group = dist.ProcessGroupGloo(
+                dist.PrefixStore("gloo", store), self.rank, self.size, timedelta(seconds=_CONNECT)
+            )
             group._set_default_timeout(timedelta(days=365))  # `wait` keeps the time.
         except RuntimeError as error:
             store.set("failure", f"rank {dist.get_rank()}: {error}")
-        self._await_everyone("connected")
+        self._await_everyone("connected", 2 * _CONNECT)
         if store.check(["failure"]):
             self.failure = store.get("failure").decode()
         else:
@@ -107,14 +110,14 @@ class Link:
         self.wait(self.group._allgather_base(*tensors), on_tick, first)
         return [bytes(received[start : start + len(data)]) for start in range(0, len(received), len(data))]
 
-    def _await_everyone(self, stage: str) -> None:
+    def _await_everyone(self, stage: str, patience: float) -> None:
         keys = [f"{stage}/{rank}" for rank in range(self.size)]
         self.store.set(keys[self.rank], "1")
         with contextlib.suppress(RuntimeError):
-            self.store.wait(keys, timedelta(seconds=min(settings.timeout(), 86400)))
+            self.store.wait(keys, timedelta(seconds=patience))
         if late := [rank for rank, key in enumerate(keys) if not self.store.check([key])]:
             self.store.delete_key(keys[self.rank])
             raise RankMismatchError(
-                f"{self.names([self.rank])} ({describe_main_thread()[1]}) waited DS_PEFT_PATCH_TIMEOUT seconds for "
+                f"{self.names([self.rank])} ({describe_main_thread()[1]}) waited {patience:g} s for "
                 f"{self.names(late)}.\nImport ds_peft_patch on every rank, before the model is built."
             )

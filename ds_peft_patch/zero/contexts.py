@@ -25,7 +25,7 @@ def enter(context: Any, original: Callable[[Any], Any]) -> Any:
     if not context.enabled:
         return original(context)
     everything = context.params
-    outer = [p for p in everything if shards.is_gathered(p) and (shards.record(p).holds or shards.is_held(p))]
+    outer = [p for p in everything if shards.is_gathered(p) and (shards.record(p).holds or shards.record(p).contexts)]
     outer_ids = set(map(id, outer))
     context.params = [param for param in everything if id(param) not in outer_ids]
     try:

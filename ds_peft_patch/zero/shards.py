@@ -76,8 +76,9 @@ def is_missing(value: object) -> bool:
 
 
 def is_held(param: Tensor) -> bool:
-    """Whether code has asked for it to be whole. DeepSpeed also leaves parameters gathered of its own accord."""
-    return is_gathered(param) and bool(record(param).contexts)
+    """Whether code has asked for it to be whole, in a context or by `all_gather()`. Engines do so unasked."""
+    notes = record(param)
+    return is_gathered(param) and bool(notes.contexts or not (notes.holds or param.ds_persist or engine_of(param)))
 
 
 def engine_of(param: Tensor) -> Any:
@@ -147,7 +148,8 @@ def empty(param: Tensor, placeholder: Tensor | None = None) -> None:
 
 def shaped_like(param: Tensor) -> Tensor:
     """A tensor of the true shape that takes no memory. NaN, so that a read of its values does not pass unseen."""
-    return param.data.new_full((), torch.nan if param.is_floating_point() else 0).expand(param.ds_shape)
+    with torch.inference_mode(False):
+        return param.data.new_full((), torch.nan if param.is_floating_point() else 0).expand(param.ds_shape)
 
 
 @contextmanager

@@ -134,16 +134,14 @@ def add_product(
 
 def after_write(param: Tensor, shard: Tensor, *, if_changed: bool = False) -> None:
     """Bring along the other copies of this rank's part. `if_changed` keeps the master's extra precision otherwise."""
-    if not if_changed:
-        param.ds_secondary_tensor = None  # hpZ's copy; DeepSpeed rebuilds it at the next release
+    param.ds_secondary_tensor = None  # hpZ's copy; DeepSpeed rebuilds it at the next release
     if not has_master(param):
         return
     from deepspeed.utils import safe_get_local_fp32_param, safe_set_local_fp32_param
 
     trainable = param.requires_grad
-    param.requires_grad = (
-        True  # DeepSpeed ignores a parameter that set_adapter has frozen, yet the next step copies it.
-    )
+    # DeepSpeed's setter ignores a parameter that set_adapter has frozen, yet the next step copies its master.
+    param.requires_grad = True
     try:
         if if_changed and torch.equal(safe_get_local_fp32_param(param)[: len(shard)].to(shard), shard):
             return
