@@ -11,6 +11,7 @@ from harness import await_file, saved
 
 import ds_peft_patch
 from ds_peft_patch import PeerError, RankMismatchError
+from ds_peft_patch.ranks import link
 from ds_peft_patch.zero import transfer
 from pytest_ds_peft_patch import launcher
 
@@ -83,9 +84,23 @@ def test_lone_call_after_a_late_import_gives_up(job, monkeypatch):
         _, model = job.pair()
     monkeypatch.setenv("DS_PEFT_PATCH_TIMEOUT", "0.5")
     if job.rank == 0:
-        with pytest.raises(RankMismatchError, match=r"for rank 1.\nImport ds_peft_patch on every rank"):
+        with (
+            pytest.warns(ds_peft_patch.PatchWarning, match="0.25 s for rank 1"),
+            pytest.raises(RankMismatchError, match=r"0.5 s for rank 1.\nImport ds_peft_patch on every rank"),
+        ):
             model(tiny.ids())
     dist.barrier()
+
+
+@pytest.mark.zero3(world_size=2)
+def test_rank_that_is_slow_to_connect_is_waited_for(job):
+    with ds_peft_patch.disabled():
+        plain, model = job.pair()
+    warned = job.folder / "warned"
+    if job.rank == 1:
+        await_file(warned)
+    with mock.patch.object(link, "_SUSPICION", 0.1), mock.patch.object(link, "warn_once", warned.write_text):
+        job.same(model(tiny.ids()).logits, plain(tiny.ids()).logits)
 
 
 @pytest.mark.zero3(world_size=2)

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ds_peft_patch import settings
 from ds_peft_patch.errors import ZeroPatchError, warn_once
 from ds_peft_patch.ranks.channel import Channel, Kind, Request, Server
 from ds_peft_patch.ranks.link import Link
@@ -23,13 +22,13 @@ _generations: dict[tuple[int, ...], int] = {}  # torchrun's store outlives a pro
 exit_failed = False  # set by sys.exit, whose status an exit handler cannot see
 
 
-def channel_for(group: Any, server: Server, patience: float | None = None) -> Channel:
-    """The first call for a set of ranks waits for all of them, for `patience` seconds or DS_PEFT_PATCH_TIMEOUT."""
+def channel_for(group: Any, server: Server) -> Channel:
+    """The first call for a set of ranks waits for all of them."""
     if channel := _by_group.get(group):
         return channel
     ranks = tuple(dist.get_process_group_ranks(group))
     if ranks not in _by_ranks:
-        link = _connect(ranks, patience or min(settings.timeout(), 86400)) if len(ranks) > 1 else None
+        link = _connect(ranks) if len(ranks) > 1 else None
         _by_ranks[ranks] = Channel(ranks, ranks.index(dist.get_rank()), group, link, server)
         # Unlike atexit, this also runs in multiprocessing's children, and never in a forked data loader.
         multiprocessing.util.Finalize(None, _at_exit, exitpriority=100)
@@ -87,13 +86,12 @@ def _at_exit() -> None:
         gc.enable()
 
 
-def _connect(ranks: tuple[int, ...], patience: float) -> Link | None:
+def _connect(ranks: tuple[int, ...]) -> Link | None:
     store = dist.distributed_c10d._get_default_store()
     if hasattr(store, "clone"):  # A connection of our own: the shared one is locked while the main thread waits on it.
         store = store.clone()
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    prefix = f"ds_peft_patch/{restart}/{_generations.get(ranks, 0)}/{hash(ranks)}"
-    link = Link(dist.PrefixStore(prefix, store), ranks, patience)
+    link = Link(dist.PrefixStore(f"ds_peft_patch/{restart}/{_generations.get(ranks, 0)}/{hash(ranks)}", store), ranks)
     _generations[ranks] = _generations.get(ranks, 0) + 1
     if link.group:
         return link

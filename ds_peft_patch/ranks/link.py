@@ -14,12 +14,13 @@ import torch
 import torch.distributed as dist
 
 from ds_peft_patch import settings
-from ds_peft_patch.errors import PeerError, RankMismatchError
+from ds_peft_patch.errors import PeerError, RankMismatchError, warn_once
 from ds_peft_patch.ranks.protocol import Post
 from ds_peft_patch.ranks.whereabouts import describe_main_thread
 
 TICK = 0.2  # seconds between looks at the store while waiting
 _CONNECT = 60  # seconds for gloo to connect
+_SUSPICION = 30.0  # seconds after which a rank that has not come may be running without the plugin
 _ROLL_CALL = 1.5  # seconds in which a living rank answers
 _POST = struct.Struct(f"<{len(Post._fields)}q")
 _LENGTH = struct.Struct("<q")
@@ -29,12 +30,12 @@ _FIRST_FRAME = 512
 class Link:
     """Only numbers, JSON and raw tensor bytes travel over it. Nothing is unpickled."""
 
-    def __init__(self, store: Any, ranks: tuple[int, ...], patience: float) -> None:
+    def __init__(self, store: Any, ranks: tuple[int, ...]) -> None:
         """Connect. Leaves `group` None, on all ranks alike, if gloo cannot reach one of them."""
         self.ranks, self.rank, self.size = ranks, ranks.index(dist.get_rank()), len(ranks)
         self.store = store
         self.failure = ""
-        self._await_everyone("arrived", patience)
+        self._await_everyone("arrived", min(settings.timeout(), 86400))
         store.multi_set(["knock", "lost"], ["-1", ""])
         self.group: Any = None
         try:
@@ -113,11 +114,21 @@ class Link:
     def _await_everyone(self, stage: str, patience: float) -> None:
         keys = [f"{stage}/{rank}" for rank in range(self.size)]
         self.store.set(keys[self.rank], "1")
-        with contextlib.suppress(RuntimeError):
-            self.store.wait(keys, timedelta(seconds=patience))
-        if late := [rank for rank, key in enumerate(keys) if not self.store.check([key])]:
-            self.store.delete_key(keys[self.rank])
-            raise RankMismatchError(
-                f"{self.names([self.rank])} ({describe_main_thread()[1]}) waited {patience:g} s for "
+
+        def complaint(since: float, until: float) -> str:
+            with contextlib.suppress(RuntimeError):
+                self.store.wait(keys, timedelta(seconds=until - since))
+            if not (late := [rank for rank, key in enumerate(keys) if not self.store.check([key])]):
+                return ""
+            return (
+                f"{self.names([self.rank])} ({describe_main_thread()[1]}) has waited {until:g} s for "
                 f"{self.names(late)}.\nImport ds_peft_patch on every rank, before the model is built."
             )
+
+        # A rank without the plugin cannot be told from a slow one, so this is no error until the time is up.
+        early = min(_SUSPICION, patience / 2)
+        if text := complaint(0, early):
+            warn_once(f"{text} A rank that is only slow does no harm.")
+            if text := complaint(early, patience):
+                self.store.delete_key(keys[self.rank])
+                raise RankMismatchError(text)

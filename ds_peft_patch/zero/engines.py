@@ -22,7 +22,6 @@ _MARKS = (
     "ds_external_parameters", "all_parameters", "ds_recompute_parameters", "ds_inflight_param_registry",
     "_original_parameters", "_call_impl",
 )  # fmt: skip
-_ALL_ARE_HERE = 60.0  # seconds; a rank that has not come by then is running without the plugin
 _owners: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Engine]] = weakref.WeakKeyDictionary()
 
 
@@ -153,7 +152,7 @@ def making_way(model: nn.Module) -> Iterator[None]:
 
 def notice_partition(param: Tensor) -> None:
     """From now on this rank can serve `param`. Opens the channel, at a moment when all ranks are here."""
-    transfer.channel_of(param, _ALL_ARE_HERE)
+    transfer.channel_of(param)
     transfer.note_write()
 
 

@@ -19,9 +19,9 @@ BUNDLE = 1 << 23  # bytes of smaller parameters that share one transfer
 _last_write: list[Any] = []  # on a GPU, the event after which the shards hold the latest write
 
 
-def channel_of(param: Tensor, patience: float | None = None) -> Channel:
+def channel_of(param: Tensor) -> Channel:
     shards.record(param)
-    return channels.channel_for(shards.group_of(param), _ShardServer(), patience)
+    return channels.channel_for(shards.group_of(param), _ShardServer())
 
 
 def by_channel(params: Sequence[Tensor]) -> dict[Channel, list[Tensor]]:
