@@ -3,6 +3,9 @@ STACK ?= new
 PYTHON ?= python3
 VENV := .venv-$(STACK)
 BIN := $(VENV)/bin
+# Most of the installed modules are never imported, so Python compiles each on first use, and keeps the result.
+INSTALL := $(BIN)/pip install -qq --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench venv
 
@@ -25,10 +28,10 @@ venv: $(VENV)/.test
 # torch goes first, as DeepSpeed's build looks for it.
 $(VENV)/.demo: setup.cfg setup.py requirements/$(STACK).txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -qq torch==2.13.0
-	$(BIN)/pip install -qq -r requirements/$(STACK).txt -e .
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) -r requirements/$(STACK).txt -e .
 	touch $@
 
 $(VENV)/.test: $(VENV)/.demo requirements/$(STACK)-test.txt requirements/tools.txt
-	$(BIN)/pip install -qq -r requirements/$(STACK)-test.txt
+	$(INSTALL) -r requirements/$(STACK)-test.txt
 	touch $@

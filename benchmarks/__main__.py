@@ -10,10 +10,13 @@ import json
 import os
 import statistics
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 import ds_peft_patch
+from ds_peft_patch.patches.deepspeed import wait_for_every_transfer
+from ds_peft_patch.patching import wrapped
 from pytest_ds_peft_patch import launcher
 
 UNDER_LAUNCHER = "RANK" in os.environ
@@ -26,10 +29,17 @@ import torch.distributed as dist  # noqa: E402
 from benchmarks import jobs, measure, report  # noqa: E402
 
 
+@contextlib.contextmanager
+def without_plugin() -> Iterator[None]:
+    """But for one repair, without which DeepSpeed 0.16 gathers garbage on gloo. It does nothing on later versions."""
+    with ds_peft_patch.disabled(), wrapped(deepspeed.zero.Init, "_allgather_params_coalesced", wait_for_every_transfer):
+        yield
+
+
 def compare(job: jobs.Job, repeats: int, tolerance: float) -> dict[str, Any]:
     def run(way: str, how: Any) -> Any:
         job.reset()
-        with ds_peft_patch.disabled() if way == "recipe" else contextlib.nullcontext():
+        with without_plugin() if way == "recipe" else contextlib.nullcontext():
             return how(getattr(job, way))
 
     ways = ["plugin", "recipe"]

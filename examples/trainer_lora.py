@@ -33,7 +33,7 @@ def main(name: str, out: str, steps: str = "20") -> None:
     )
     ids = AutoTokenizer.from_pretrained(name)("every rank holds a part of each weight").input_ids
     trainer = Trainer(model, args, train_dataset=[{"input_ids": ids, "labels": ids}] * 64)
-    trainer.train(resume_from_checkpoint=get_last_checkpoint(out))
+    trainer.train(resume_from_checkpoint=get_last_checkpoint(out) if Path(out).is_dir() else None)
     trainer.save_model(f"{out}/adapter")
     model.merge_and_unload().save_pretrained(f"{out}/merged")
 
