@@ -161,6 +161,24 @@ def test_deepcopy_is_independent_and_partitioned(job, threshold):
 
 
 @pytest.mark.zero3(world_size=2)
+@pytest.mark.parametrize("with_engine", [False, True])
+def test_deepcopy_of_a_parametrized_layer(job, with_engine):
+    plain, model = job.module_pair(lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(3, 5))))
+    original, inputs = job.engine(model) if with_engine else model, tiny.noise(2, 3)
+    clone = copy.deepcopy(model)
+    same(clone(inputs), plain(inputs))
+    same(original(inputs), plain(inputs))
+
+    def loss(model, step, rank):
+        return model(tiny.noise(2, 3, seed=step + rank)).square().mean()
+
+    job.train(job.engine(clone), loss)
+    job.same_weights(model, plain)
+    job.train_plain(plain, loss)
+    job.same_weights(clone, plain)
+
+
+@pytest.mark.zero3(world_size=2)
 def test_deepcopy_by_one_rank_or_inside_a_gather_is_ordinary(job):
     plain, model = job.module_pair(lambda: nn.Linear(3, 5))
     with deepspeed.zero.GatheredParameters(list(model.parameters())):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ds_peft_patch.zero import construction, reads, runner, shards, writes
+from ds_peft_patch.zero import construction, engines, reads, runner, shards, writes
 
 
 def copy_of(param: Tensor) -> Tensor:
@@ -18,6 +18,11 @@ def copy_of(param: Tensor) -> Tensor:
 
 def revive(module: nn.Module) -> None:
     """Set up a module that `deepcopy` has just filled in."""
+    for child in module._modules.values():
+        # A __deepcopy__ of its own, such as weight_norm gives it, has copied its __dict__ without __setstate__.
+        if hasattr(type(child), "__deepcopy__") and not engines.engine_of(child):
+            child.__dict__ = engines.without_engine(vars(child))
+            revive(child)
     runner.dismiss(module)
     runner.adopt_if_partitioned(module)
 
