@@ -171,6 +171,9 @@ def _run_rank(function: Callable[[], Any], seat: dict[str, Any]) -> NoReturn:
     folder, rank = Path(seat["folder"]), seat["rank"]
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # With few cores, gloo's network thread preempts the thread that holds its lock, and then spins on that lock.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     log = os.open(folder / f"log.{rank}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)

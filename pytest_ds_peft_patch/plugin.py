@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -22,6 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--ds-peft-patch", action="store_true", help="activate ds_peft_patch")
     parser.addini("ds_peft_patch", "activate ds_peft_patch", type="bool", default=False)
     parser.addini("zero3_spawn", "start each rank as a fresh process, as is done on GPUs", type="bool", default=False)
+    _leave_no_bytecode()  # Here, because the next hook runs after conftest.py has made its imports.
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -73,6 +75,18 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         (pytest.skip if first.error == "Skipped" else pytest.xfail)(first.message)
     headline = f"no result after {timeout:g} s" if outcome.timed_out else f"rank {first.rank} {first.status}"
     pytest.fail(f"{headline}: {first.error} {first.message}\n{outcome.report()}", pytrace=False)
+
+
+def _leave_no_bytecode() -> None:
+    """pytest caches rewritten bytecode in every package of a plugin's distribution, and pip does not uninstall that.
+
+    `import ds_peft_patch` would then find the leftover folder, succeed, and patch nothing.
+    """
+    for finder in sys.meta_path:
+        getattr(finder, "_must_rewrite", set()).discard("ds_peft_patch")
+    for cached in Path(__file__).parent.glob("__pycache__/*-pytest-*"):
+        with contextlib.suppress(OSError):
+            cached.unlink()
 
 
 def _settings(world_size: int = 2, timeout: float = 120) -> tuple[int, float]:

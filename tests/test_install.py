@@ -16,7 +16,8 @@ SOURCES += ["MANIFEST.in", "README.md", "CHANGELOG.md", "LICENSE"]
 
 
 def run(*command, cwd, **variables):
-    done = subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True, timeout=400)
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | variables  # Cached bytecode must be uninstalled too.
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -42,7 +43,7 @@ def test_install_use_and_uninstall(source, tmp_path, way):
             (site / library.name).symlink_to(library)
 
     def own_files():
-        return {path for folder in (site, site / "__pycache__", python.parent) for path in folder.glob("*")}
+        return {*site.glob("*"), *site.glob("__pycache__/*ds_peft_patch*"), *python.parent.glob("*")}
 
     before = own_files()
     target = {
@@ -59,13 +60,14 @@ def test_install_use_and_uninstall(source, tmp_path, way):
     assert package.parent == (source if way == "editable" else site)
     assert (package / "py.typed").exists()
     assert list(site.glob("ds_peft_patch-*.dist-info/**/LICENSE"))
-    (tmp_path / "test_it.py").write_text(
-        "import sys\ndef test_it(zero3_config):\n    assert 'ds_peft_patch' in sys.modules"
-    )
-    assert "1 passed" in run(python, "-m", "pytest", "--ds-peft-patch", "test_it.py", cwd=tmp_path)
     demo = run(python.with_name("ds-peft-patch"), "demo", cwd=tmp_path)
     assert "'weight' must be 2-D" in demo
     assert "With the plugin, every step matches" in demo
+    (tmp_path / "test_it.py").write_text(
+        "import sys\ndef test_it(zero3_config):\n    assert 'ds_peft_patch' in sys.modules"
+    )
+    for options, switch in ((["--ds-peft-patch"], ""), ([], "1")):
+        assert "1 passed" in run(python, "-m", "pytest", *options, "test_it.py", cwd=tmp_path, DS_PEFT_PATCH=switch)
 
     run(python, "-m", "pip", "uninstall", "-y", "ds_peft_patch", cwd=tmp_path)
     assert own_files() - {site / "__pycache__"} == before
