@@ -80,7 +80,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--lora-rank", type=int, default=16)
     parser.add_argument("--ranks", type=int, default=2, help="ignored under torchrun")
-    parser.add_argument("--repeats", type=int, default=7, help="short jobs run 2 or 3 times as often; 0: each once")
+    parser.add_argument("--repeats", type=int, default=7, help="noisy jobs run up to 5 times as often; 0: each once")
     parser.add_argument("--jobs", nargs="+", choices=jobs.GROUPS, default=list(jobs.GROUPS))
     parser.add_argument("--json", type=Path, help="write the results, with versions and hardware")
     parser.add_argument("--chart", type=Path, help="write a chart, such as chart.svg")

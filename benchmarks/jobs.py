@@ -126,7 +126,7 @@ def adapter(bench: Bench) -> Iterator[Job]:
         return None if dist.get_rank() else value
 
     floor = bench.bare_gather(_elements(params))
-    yield Job("adapter state dict", "one GatheredParameters", state, gather_once, floor, repeats=2)
+    yield Job("adapter state dict", "one GatheredParameters", state, gather_once, floor, repeats=5)
     yield Job("adapter state dict", "Trainer's consolidation", state, consolidate, floor, on_rank_0)
     yield from _merges(model, floor)
 
@@ -162,17 +162,12 @@ def _merges(model: Any, gather_adapter: Callable[[], None]) -> Iterator[Job]:
 
     common: dict[str, Any] = {
         "floor": floor,
+        "repeats": 2,
         "reset": reset,
         "result": lambda _: [local(weight).clone() for weight in weights],
     }
     yield Job("merge_adapter", "layer by layer", lambda: model.merge_adapter(), layer_by_layer, **common)
-    yield Job(
-        "merge_and_unload",
-        "layer by layer",
-        lambda: model.merge_and_unload(),
-        merge_and_unload,
-        **common,
-    )
+    yield Job("merge_and_unload", "layer by layer", lambda: model.merge_and_unload(), merge_and_unload, **common)
 
 
 def frozen(bench: Bench) -> Iterator[Job]:

@@ -69,7 +69,7 @@ class _Job:
 
     def _fetch_from(self, first: Any, params: list[Tensor]) -> None:
         """Get the factors of as many layers as fit into a fraction of the largest weight."""
-        layers, room = list(self.plain), max(weight.ds_numel for weight in self.plain.values()) // 2
+        layers, room = list(self.plain), max(weight.ds_numel for weight in self.plain.values()) * 3 // 5
         batch = list(params)
         for layer in layers[layers.index(first) :]:
             for param in (param for name in self.adapters(layer) for param in _factors_of(layer, name)):

@@ -13,14 +13,15 @@ from ds_peft_patch.patching import replaced
 from ds_peft_patch.zero import engines, reads, shards
 
 _WHAT = "reading the adapter"
+_FILING = (nn.ModuleDict, nn.ParameterDict)
 _FILTER = "_filter_state_dict_for_adapter_name"
 
 
 def adapter_members(model: nn.Module, names: Iterable[str]) -> list[Any]:
     """The modules and parameters that PEFT files under these adapters' names. Some tuners compute on them to save."""
     names, members = set(names), []
-    for module in model.modules():
-        if isinstance(module, nn.ModuleDict | nn.ParameterDict):
+    for module in shards.modules_under([model]):
+        if isinstance(module, _FILING):
             filed = [*module._modules.items(), *module._parameters.items()]
             members += [member for name, member in filed if name in names]
     return members

@@ -47,21 +47,32 @@ def has_partitioned(module: nn.Module) -> bool:
 
 def partitioned_in(obj: Any) -> list[Tensor]:
     """The partitioned parameters of a module, a tensor or any nesting of them, each once, in all ranks' order."""
-
-    def walk(item: Any) -> Iterator[Any]:
+    pending, roots, tensors = [obj], [], []
+    for item in pending:
         if isinstance(item, nn.Module):
-            for module in item.modules():  # Not parameters(), which is slower and which some models redefine.
-                yield from module._parameters.values()
+            roots.append(item)
         elif isinstance(item, Tensor):
-            yield item
+            tensors.append(item)
         elif isinstance(item, Iterable) and not isinstance(item, str | bytes):
-            for inner in item.values() if isinstance(item, dict) else item:
-                yield from walk(inner)
+            pending.extend(item.values() if isinstance(item, dict) else item)
         elif item is not None:
             raise TypeError(f"expected modules or parameters, got {type(item).__name__}")
-
-    found = {param.ds_id: param for param in walk(obj) if is_partitioned(param)}
+    # Not parameters(), which is slower and which some models redefine.
+    tensors += [param for module in modules_under(roots) for param in module._parameters.values()]
+    found = {param.ds_id: param for param in tensors if is_partitioned(param)}
     return [found[ds_id] for ds_id in sorted(found)]
+
+
+def modules_under(roots: Iterable[nn.Module]) -> list[nn.Module]:
+    """Each module once, breadth first. `modules()` builds every name on its way, and takes several times as long."""
+    found = list(dict.fromkeys(roots))
+    seen = {None, *found}
+    for module in found:
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found
 
 
 def is_gathered(param: Tensor) -> bool:
