@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 import ds_peft_patch
 from ds_peft_patch.adapters import merge
+from ds_peft_patch.zero import writes
 
 SETTINGS = [
     pytest.param({}, marks=pytest.mark.zero3(world_size=1), id="1 rank"),
@@ -43,6 +44,7 @@ def test_merge_train_on_and_save(job, settings):
 @pytest.mark.parametrize("ranks", [pytest.param(n, marks=pytest.mark.zero3(world_size=n)) for n in (1, 2, 3, 4)])
 def test_merge_on_shards_equals_merge_on_whole_layers(job, ranks, monkeypatch):
     draw = random.Random(ranks)
+    monkeypatch.setattr(writes, "_CPU_TILE", 20)  # Tiny layers, too, then take several tiles.
     for _ in range(10):
         job.configure(bf16=draw.random() < 0.5)
         kind, sizes = draw.choice([nn.Linear, nn.Embedding, Conv1D]), draw.choices([1, 2, 3, 11, 24], k=2)

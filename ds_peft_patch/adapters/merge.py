@@ -6,6 +6,7 @@ rank's rows of their product to its shard.
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -28,14 +29,15 @@ _current = threading.local()
 class _Job:
     """One merge or unmerge of one or more layers, on which the ranks agree once."""
 
-    def __init__(
-        self, labels: dict[Any, str], what: str, agreed: bool, names: Sequence[str] | None, safe: bool
-    ) -> None:
+    def __init__(self, root: nn.Module, what: str, agreed: bool, names: Sequence[str] | None, safe: bool) -> None:
         self.what, self.agreed = what, agreed
-        self.labels = labels
-        self.plain = {layer: _weight_of(layer) for layer in self.labels if agreed and is_plain_lora(layer)}
-        self._names, self._safe = names, safe
+        self.plain = {x: _weight_of(x) for x in shards.modules_under([root]) if agreed and is_plain_lora(x)}
+        self._root, self._names, self._safe = root, names, safe
         self._factors: dict[int, Tensor] = {}
+
+    @functools.cached_property
+    def labels(self) -> dict[nn.Module, str]:
+        return {module: name for name, module in self._root.named_modules()}
 
     def adapters(self, layer: Any) -> list[str]:
         wanted = layer.active_adapters if self._names is None else self._names
@@ -88,8 +90,8 @@ def job(root: nn.Module, verb: str, names: Sequence[str] | None = None, safe: bo
     if running := getattr(_current, "job", None):
         yield running
         return
-    layers = {module: name for name, module in root.named_modules() if isinstance(module, BaseTunerLayer)}
-    params = writes.uncommitted(shards.partitioned_in(list(layers)))
+    layers = [module for module in shards.modules_under([root]) if isinstance(module, BaseTunerLayer)]
+    params = writes.uncommitted(shards.partitioned_in(layers))
     if not params:
         yield None
         return
@@ -98,7 +100,7 @@ def job(root: nn.Module, verb: str, names: Sequence[str] | None = None, safe: bo
     what = f"{verb} the adapter of {type(root).__name__}"
     writes.refuse_quantized(params, what)
     with writes.writing(params, what) as agreed, torch.no_grad():
-        running = _Job(layers, what, agreed, None if isinstance(names, str) else names, safe)
+        running = _Job(root, what, agreed, None if isinstance(names, str) else names, safe)
         if safe:
             running.verify(list(running.plain))
         # onload_layer searches every module's subtree for accelerate's offloading, which ZeRO-3 rules out. That takes

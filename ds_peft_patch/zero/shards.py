@@ -64,15 +64,14 @@ def partitioned_in(obj: Any) -> list[Tensor]:
 
 
 def modules_under(roots: Iterable[nn.Module]) -> list[nn.Module]:
-    """Each module once, breadth first. `modules()` builds every name on its way, and takes several times as long."""
-    found = list(dict.fromkeys(roots))
-    seen = {None, *found}
-    for module in found:
-        for child in module._modules.values():
-            if child not in seen:
-                seen.add(child)
-                found.append(child)
-    return found
+    """In the order of `modules()`, which builds every name on its way and takes several times as long."""
+    found: dict[nn.Module, None] = {}
+    pending: list[nn.Module | None] = [*roots][::-1]
+    while pending:
+        if (module := pending.pop()) is not None and module not in found:
+            found[module] = None
+            pending += reversed(module._modules.values())
+    return list(found)
 
 
 def is_gathered(param: Tensor) -> bool:

@@ -41,15 +41,16 @@ def gather(params: Sequence[Tensor], channel: Channel, aside: bool = False) -> l
         for bundle in _bundles(params, channel.size):
             own = [param.ds_tensor.data for param in bundle]
             rows = own[0].new_empty((channel.size, sum(map(len, own))), device=device)
-            torch.cat([shard.to(device) for shard in own], out=rows[channel.rank])
+            torch.cat([shard if shard.device == device else shard.to(device) for shard in own], out=rows[channel.rank])
             pending.append((bundle, rows, _fill_rows(rows, channel, aside)))
         while pending:
             bundle, rows, works = pending.pop(0)
             finish(works, channel, device)
-            parts = rows.split([param.ds_tensor.ds_numel for param in bundle], dim=1)
+            sizes = [param.ds_tensor.ds_numel for param in bundle]
+            parts = [rows] if len(bundle) == 1 else torch.split_with_sizes_copy(rows, sizes, dim=1)
             for param, part in zip(bundle, parts, strict=True):
-                flat = part if len(bundle) == 1 else part.clone(memory_format=torch.contiguous_format)
-                values[param.ds_id] = flat.view(-1)[: param.ds_numel].view(param.ds_shape)
+                unpadded = part if part.numel() == param.ds_numel else part.view(-1)[: param.ds_numel]
+                values[param.ds_id] = unpadded.view(param.ds_shape)
     return [values[param.ds_id] for param in params]
 
 

@@ -16,6 +16,7 @@ from ds_peft_patch.ranks.protocol import Kind
 from ds_peft_patch.zero import reads, shards, transfer
 
 _CHUNK = 1 << 16
+_CPU_TILE, _GPU_TILE = 1 << 17, 1 << 22  # elements of a product that exist at a time, where it must be rounded
 
 
 def uncommitted(params: Sequence[Tensor]) -> list[Tensor]:
@@ -234,8 +235,10 @@ def _add_rows(
             target.addmm_(a, b, alpha=scale)
             continue
         wide = torch.float32 if flat.device.type == "cpu" and a.element_size() == 2 else a.dtype  # as PEFT does
-        product = (a.to(wide) @ b.to(wide)).mul_(scale).to(a.dtype)
-        target += product.to(flat.dtype) if round_first else product
+        b, height = b.to(wide), max(1, (_CPU_TILE if flat.device.type == "cpu" else _GPU_TILE) // columns)
+        for tile, factor in zip(target.split(height), a.split(height), strict=True):
+            product = (factor.to(wide) @ b).mul_(scale).to(a.dtype)
+            tile.add_(product.to(flat.dtype) if round_first else product)
 
 
 def _store_through_deepspeed(param: Tensor, value: Tensor) -> None:
