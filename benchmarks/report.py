@@ -67,8 +67,8 @@ def chart(results: dict[str, Any], path: Path) -> None:
     drawing = Figure(figsize=(8, 0.55 * len(rows) + 1.2), layout="constrained")
     axes = drawing.subplots()
     for way, label, shift, colour in (
-        ("recipe", "without the plugin", -0.2, "#b0b4bb"),
-        ("plugin", "with it", 0.2, "#1f6feb"),
+        ("recipe", "without it", -0.2, "#b0b4bb"),
+        ("plugin", "with the plugin", 0.2, "#1f6feb"),
     ):
         times = [row[way]["median"] * 1e3 for row in rows]
         bars = axes.barh([index + shift for index in range(len(rows))], times, 0.4, color=colour, label=label)
