@@ -29,9 +29,11 @@ _current = threading.local()
 class _Job:
     """One merge or unmerge of one or more layers, on which the ranks agree once."""
 
-    def __init__(self, root: nn.Module, what: str, agreed: bool, names: Sequence[str] | None, safe: bool) -> None:
+    def __init__(
+        self, root: nn.Module, layers: Sequence[Any], what: str, agreed: bool, names: Sequence[str] | None, safe: bool
+    ) -> None:
         self.what, self.agreed = what, agreed
-        self.plain = {x: _weight_of(x) for x in shards.modules_under([root]) if agreed and is_plain_lora(x)}
+        self.plain = {layer: _weight_of(layer) for layer in layers if agreed and is_plain_lora(layer)}
         self._root, self._names, self._safe = root, names, safe
         self._factors: dict[int, Tensor] = {}
 
@@ -100,7 +102,7 @@ def job(root: nn.Module, verb: str, names: Sequence[str] | None = None, safe: bo
     what = f"{verb} the adapter of {type(root).__name__}"
     writes.refuse_quantized(params, what)
     with writes.writing(params, what) as agreed, torch.no_grad():
-        running = _Job(root, what, agreed, None if isinstance(names, str) else names, safe)
+        running = _Job(root, layers, what, agreed, None if isinstance(names, str) else names, safe)
         if safe:
             running.verify(list(running.plain))
         # onload_layer searches every module's subtree for accelerate's offloading, which ZeRO-3 rules out. That takes

@@ -41,7 +41,7 @@ def gather(params: Sequence[Tensor], channel: Channel, aside: bool = False) -> l
         for bundle in _bundles(params, channel.size):
             own = [param.ds_tensor.data for param in bundle]
             rows = own[0].new_empty((channel.size, sum(map(len, own))), device=device)
-            torch.cat([shard if shard.device == device else shard.to(device) for shard in own], out=rows[channel.rank])
+            torch.cat([shard.to(device) for shard in own], out=rows[channel.rank])
             pending.append((bundle, rows, _fill_rows(rows, channel, aside)))
         while pending:
             bundle, rows, works = pending.pop(0)
