@@ -1,3 +1,5 @@
+import random
+
 import deepspeed
 import pytest
 import tiny
@@ -8,6 +10,7 @@ from torch import nn
 
 import ds_peft_patch
 from ds_peft_patch import gathered
+from ds_peft_patch.zero import transfer
 
 
 def linear():
@@ -84,6 +87,23 @@ def test_full_state_dict(job):
     same(state, plain.state_dict())
     assert state["base_model.model.lm_head.weight"] is state["base_model.model.model.embed_tokens.weight"]
     assert all("lora_" in key for key in ds_peft_patch.full_state_dict(model, trainable_only=True))
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(n, marks=pytest.mark.zero3(world_size=n)) for n in (1, 2, 3, 4)])
+def test_flat_gather_equals_deepspeeds_own(job, ranks, monkeypatch):
+    draw = random.Random(ranks)
+    for _ in range(8):
+        job.configure(bf16=draw.random() < 0.5)
+        monkeypatch.setattr(transfer, "OWN_TRANSFER", draw.choice([64, 600, 10**6]))
+        monkeypatch.setattr(transfer, "BUNDLE", draw.choice([100, 1000, 10**6]))
+        sizes = [draw.choices([1, 2, 3, 11, 24], k=2) for _ in range(4)]
+        plain, model = job.module_pair(lambda sizes=sizes: nn.Sequential(*(nn.Linear(*size) for size in sizes)))
+        state = ds_peft_patch.full_state_dict(model)
+        assert not gathered_names(model)
+        same(state, plain.state_dict(), 0)
+        for name, param in model.named_parameters():
+            with GatheredParameters(param):
+                same(state[name], param.data, 0)
 
 
 def test_ordinary_module_needs_no_process_group():
