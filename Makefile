@@ -32,6 +32,7 @@ $(VENV)/.demo: setup.cfg setup.py requirements/$(STACK).txt
 	$(INSTALL) -r requirements/$(STACK).txt -e .
 	touch $@
 
-$(VENV)/.test: $(VENV)/.demo requirements/$(STACK)-test.txt requirements/tools.txt
+$(VENV)/.test: $(VENV)/.demo requirements/$(STACK)-test.txt requirements/tools.txt requirements/unsupported.txt
 	$(INSTALL) -r requirements/$(STACK)-test.txt
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/unsupported -r requirements/unsupported.txt
 	touch $@

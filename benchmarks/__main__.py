@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import ds_peft_patch
+import ds_peft_patch_launcher as launcher
 from ds_peft_patch.patches.deepspeed import wait_for_every_transfer
-from ds_peft_patch.patching import wrapped
-from pytest_ds_peft_patch import launcher
+from ds_peft_patch.wrapping import as_wrapper, wrapped
 
 UNDER_LAUNCHER = "RANK" in os.environ
 launcher.prepare(gpus=UNDER_LAUNCHER)
@@ -32,7 +32,8 @@ from benchmarks import jobs, measure, report  # noqa: E402
 @contextlib.contextmanager
 def without_plugin() -> Iterator[None]:
     """But for one repair, without which DeepSpeed 0.16 gathers garbage on gloo. It does nothing on later versions."""
-    with ds_peft_patch.disabled(), wrapped(deepspeed.zero.Init, "_allgather_params_coalesced", wait_for_every_transfer):
+    repair = as_wrapper(wait_for_every_transfer, deepspeed.zero.Init._allgather_params_coalesced)
+    with ds_peft_patch.disabled(), wrapped(deepspeed.zero.Init, "_allgather_params_coalesced", repair):
         yield
 
 

@@ -25,7 +25,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import ds_peft_patch
 from benchmarks.sizes import SIZES
-from ds_peft_patch.zero.shards import compute_device, local
+from ds_peft_patch.weights.device import compute_device
+from ds_peft_patch.weights.param import ShardedParam, sharded_among
 
 
 @dataclasses.dataclass
@@ -134,14 +135,14 @@ def adapter(bench: Bench) -> Iterator[Job]:
 def _merges(model: Any, gather_adapter: Callable[[], None]) -> Iterator[Job]:
     base, config = model.get_base_model(), model.peft_config
     layers = {name: layer for name, layer in base.named_modules() if isinstance(layer, LoraLayer)}
-    weights = [layer.base_layer.weight for layer in layers.values()]
-    originals = [weight.ds_tensor.clone() for weight in weights]
+    weights: list[ShardedParam] = [sharded_among([layer.base_layer.weight])[0] for layer in layers.values()]
+    originals = [weight.shard.clone() for weight in weights]
 
     def reset() -> None:
         for (name, layer), weight, original in zip(layers.items(), weights, originals, strict=True):
             base.set_submodule(name, layer)
             layer.merged_adapters.clear()
-            weight.ds_tensor.copy_(original)
+            weight.shard.copy_(original)
         base.peft_config = config
 
     def layer_by_layer() -> None:
@@ -152,8 +153,8 @@ def _merges(model: Any, gather_adapter: Callable[[], None]) -> Iterator[Job]:
     def floor() -> None:
         gather_adapter()
         for layer, weight in zip(layers.values(), weights, strict=True):
-            rows, rank = len(local(weight)) // layer.in_features, layer.r["default"]
-            shard = local(weight)[: rows * layer.in_features].view(rows, layer.in_features)
+            rows, rank = len(weight.shard) // layer.in_features, layer.r["default"]
+            shard = weight.shard[: rows * layer.in_features].view(rows, layer.in_features)
             shard.addmm_(shard.new_zeros(rows, rank), shard.new_zeros(rank, layer.in_features))
 
     def merge_and_unload() -> None:
@@ -164,7 +165,7 @@ def _merges(model: Any, gather_adapter: Callable[[], None]) -> Iterator[Job]:
         "floor": floor,
         "repeats": 2,
         "reset": reset,
-        "result": lambda _: [local(weight).clone() for weight in weights],
+        "result": lambda _: [weight.shard.clone() for weight in weights],
     }
     yield Job("merge_adapter", "layer by layer", lambda: model.merge_adapter(), layer_by_layer, **common)
     yield Job("merge_and_unload", "layer by layer", lambda: model.merge_and_unload(), merge_and_unload, **common)

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ds_peft_patch.patching import wrapped
-from ds_peft_patch.zero.shards import accelerator, compute_device
+from ds_peft_patch.weights.device import accelerator, compute_device
+from ds_peft_patch.wrapping import wrapped
 
 
 def _size(tensors: Any) -> int:

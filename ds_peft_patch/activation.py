@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from ds_peft_patch import architectures, patches, settings  # noqa: F401 (importing them declares the patches)
 from ds_peft_patch.errors import warn_once
 from ds_peft_patch.patching import PatchStatus, ledger
+from ds_peft_patch.runtime import runtime
 
 
 def enable() -> None:
@@ -15,12 +16,14 @@ def enable() -> None:
     if settings.activation() is False:
         return
     ledger.apply_all()
-    if unknown := settings.skipped() - set(status()):
+    if unknown := settings.skipped() - set(ledger.names()):
         warn_once(f"DS_PEFT_PATCH_SKIP names no built-in patch: {', '.join(sorted(unknown))}. See status().")
 
 
 def disable() -> None:
-    """Restore the originals. In a running job, call it on every rank."""
+    """Restore the originals, and leave no thread or hook behind. In a running job, call it on every rank."""
+    if ledger.active:
+        runtime.suspend()
     ledger.undo_all()
 
 

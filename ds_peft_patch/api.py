@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from ds_peft_patch import zero
+from ds_peft_patch import weights
 
 if TYPE_CHECKING:
     from torch import Tensor, device, nn
@@ -19,10 +19,10 @@ def gathered(
 
     With `write=True` every rank must enter. Changes are kept when the block ends, or dropped if it raises on any rank.
     """
-    params = zero.shards.partitioned_in(obj)
+    found = weights.param.sharded_in(obj)
     if write:
-        return zero.writes.editing(params, f"editing a {type(obj).__name__} in gathered(write=True)")
-    return zero.reads.held(params, f"gathering a {type(obj).__name__}")
+        return weights.write.editing(found, f"editing a {type(obj).__name__} in gathered(write=True)")
+    return weights.gather.held(found, f"gathering a {type(obj).__name__}")
 
 
 def full_state_dict(module: nn.Module, *, trainable_only: bool = False, device: str | device = "cpu") -> dict[str, Any]:
@@ -33,4 +33,4 @@ def full_state_dict(module: nn.Module, *, trainable_only: bool = False, device: 
     state = module.state_dict(keep_vars=True)
     if trainable_only:
         state = {key: value for key, value in state.items() if getattr(value, "requires_grad", False)}
-    return zero.reads.whole_state(state, f"reading the state dict of a {type(module).__name__}", device)
+    return weights.gather.whole_state(state, f"reading the state dict of a {type(module).__name__}", device)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import warnings
 
 logger = logging.getLogger("ds_peft_patch")
-_warned: set[str] = set()
 
 
 class ZeroPatchError(RuntimeError):
@@ -29,12 +29,15 @@ class PatchWarning(UserWarning):
     """A patch is not in force, or is running outside what was tested."""
 
 
-def warn_once(message: str, topic: str = "") -> None:
+@functools.cache
+def warn_once(message: str) -> None:
     """Warn without ever raising: this runs inside the user's imports, also under `-W error`."""
-    if (topic or message) in _warned:
-        return
-    _warned.add(topic or message)
     try:
         warnings.warn(f"ds_peft_patch: {message}", PatchWarning, stacklevel=2)
     except PatchWarning as warning:
         logger.warning("%s", warning)
+
+
+def describe(error: BaseException) -> str:
+    """An exception as one rank reports it to the others."""
+    return f"{type(error).__name__}: {error}"[:2000]

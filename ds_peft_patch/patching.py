@@ -1,26 +1,22 @@
-"""The ledger of patches: applies each once its target is imported, and undoes it exactly.
-
-Wrappers are plain functions, not wrapt proxies: they land on `nn.Module` itself, where `deepcopy`, pickle, TorchScript
-and Dynamo all look at them.
-"""
+"""Named patches, and the ledger that applies each whole or not at all as its libraries are imported."""
 
 from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import wrapt
 
-from ds_peft_patch import settings
-from ds_peft_patch.errors import warn_once
+from ds_peft_patch import settings, versions
+from ds_peft_patch.errors import describe, warn_once
+from ds_peft_patch.wrapping import Wrapper, as_wrapper, function_at, wrapped, wrapped_in_subclasses
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-Installer = Callable[[ModuleType], AbstractContextManager[Any]]
+Function = TypeVar("Function", bound=Callable[..., object])
+Installer = Callable[[ModuleType], AbstractContextManager[object]]
 
 
 class PatchStatus(NamedTuple):
@@ -28,174 +24,218 @@ class PatchStatus(NamedTuple):
     reason: str
 
 
-@dataclass
-class _Entry:
-    """One change to one module. A named patch is made of one or more."""
+class _Change(NamedTuple):
+    """What a patch does to one module."""
 
-    name: str
     module: str
     install: Installer
-    undo: ExitStack | None = None
-    failure: str = ""
-    awaited: bool = False
+
+    @property
+    def library(self) -> str:
+        return self.module.partition(".")[0]
+
+
+class _Obstacle(NamedTuple):
+    state: str
+    cause: str
+    through: str = ""  # the needed patch that it stops, if it does not stop this one directly
+
+
+class Patch:
+    """A name for changes that only make sense together.
+
+    It needs supported versions of torch, DeepSpeed and `libraries`, and the patches in `needs`. It may also have
+    targets in other libraries. One of those that is too old is left alone, as one that is not installed would be.
+    """
+
+    def __init__(self, ledger: Ledger, name: str, libraries: tuple[str, ...], needs: tuple[Patch, ...]) -> None:
+        self.name, self.libraries, self.needs = name, ("torch", "deepspeed", *libraries), needs
+        self.changes: list[_Change] = []
+        self._ledger = ledger
+
+    def wraps(
+        self, target: str, *, aliases: bool = False, optional: bool = False, subclasses: str = ""
+    ) -> Callable[[Function], Function]:
+        """Declare `handler(call, first, /, named)` for the target "module:Class.method". See `as_wrapper`.
+
+        aliases: also rebind copies made by `from module import function`.
+        optional: some supported versions do not have the target.
+        subclasses: also wrap overrides, looking for new ones whenever this function of the same module is called.
+        """
+        module, _, path = target.partition(":")
+
+        def declare(handler: Function) -> Function:
+            def install(loaded: ModuleType) -> AbstractContextManager[object]:
+                if optional and not _exists(loaded, path):
+                    return nullcontext()
+                owner, attribute = _locate(loaded, path)
+                if subclasses:
+                    assert isinstance(owner, type)
+                    return wrapped_in_subclasses(owner, attribute, handler, _locate(loaded, subclasses))
+                return wrapped(owner, attribute, as_wrapper(handler, function_at(owner, attribute)), aliases=aliases)
+
+            self.installs(module)(install)
+            return handler
+
+        return declare
+
+    def add_wrapper(self, target: str, wrapper: Wrapper) -> None:
+        """As `wraps`, for a `wrapper(original, *args, **kwargs)`."""
+        module, _, path = target.partition(":")
+        self.installs(module)(lambda loaded: wrapped(*_locate(loaded, path), wrapper))
+
+    def installs(self, module: str) -> Callable[[Installer], Installer]:
+        """Declare a function that takes the imported `module` and returns a context in which it is changed."""
+
+        def declare(install: Installer) -> Installer:
+            self.changes.append(_Change(module, install))
+            self._ledger.update()
+            return install
+
+        return declare
 
 
 class Ledger:
     def __init__(self) -> None:
         self.active = False
-        self._entries: list[_Entry] = []
+        self._patches: dict[str, Patch] = {}
         self._skipped: set[str] = set()
+        self._failures: dict[Patch, str] = {}
+        self._too_old: dict[str, str] = {}  # by library; looking a version up takes milliseconds
+        self._in_force: set[_Change] = set()
+        self._undo = ExitStack()
+        self._finished: dict[str, bool] = {}  # by module that a patch targets: whether its import has ended
+        self._updating = False
 
-    def add(self, name: str, module: str, install: Installer) -> None:
-        self._entries.append(_Entry(name, module, install))
-        if self.active:
-            self._apply_on_import(self._entries[-1])
+    def declare(self, name: str, *, libraries: tuple[str, ...] = (), needs: tuple[Patch, ...] = ()) -> Patch:
+        """The patch called `name`, made if it is new."""
+        return self._patches.setdefault(name, Patch(self, name, libraries, needs))
 
     def apply_all(self) -> None:
-        if self.active:
-            return
-        self.active, self._skipped = True, settings.skipped()
-        for entry in list(self._entries):
-            self._apply_on_import(entry)
+        if not self.active:
+            self.active, self._skipped = True, settings.skipped()
+            self.update()
 
     def undo_all(self) -> None:
         self.active = False
-        for entry in reversed(self._entries):
-            if entry.undo:
-                entry.undo.close()
-            entry.undo, entry.failure = None, ""
+        self._take_off()
+        self._failures.clear()
+        self._too_old.clear()
+
+    def update(self) -> None:
+        """Apply whatever has become possible. Never raises, as it runs inside the user's imports."""
+        if not self.active or self._updating:
+            return
+        self._updating = True
+        try:
+            while self._apply_next():
+                pass
+            self._warn()
+        finally:
+            self._updating = False
+
+    def names(self) -> list[str]:
+        return list(self._patches)
 
     def status(self) -> dict[str, PatchStatus]:
-        return {name: self.status_of(name) for name in dict.fromkeys(entry.name for entry in self._entries)}
+        return {name: self._status(patch) for name, patch in self._patches.items()}
 
-    def status_of(self, name: str) -> PatchStatus:
-        entries = [entry for entry in self._entries if entry.name == name]
+    def _status(self, patch: Patch) -> PatchStatus:
         if not self.active:
             return PatchStatus("skipped", "DS_PEFT_PATCH=0" if settings.activation() is False else "disabled")
-        if name in self._skipped:
+        if patch.name in self._skipped:
             return PatchStatus("skipped", "named in DS_PEFT_PATCH_SKIP")
-        if failures := [entry.failure for entry in entries if entry.failure]:
-            return PatchStatus("failed", failures[0])
-        done = ", ".join(dict.fromkeys(entry.module for entry in entries if entry.undo))
-        waiting = ", ".join(dict.fromkeys(entry.module for entry in entries if not entry.undo))
-        if not done:
-            return PatchStatus("pending", f"waits for the import of {waiting}")
-        return PatchStatus("applied", f"to {done}" + (f"; waits for the import of {waiting}" if waiting else ""))
+        if obstacle := self._obstacle(patch):
+            through = f"needs {obstacle.through}, but " if obstacle.through else ""
+            return PatchStatus(obstacle.state, through + obstacle.cause)
+        done = dict.fromkeys(change.module for change in patch.changes if change in self._in_force)
+        rest = [change for change in patch.changes if change not in self._in_force]
+        waiting = dict.fromkeys(change.module for change in rest if not self._unsupported(change.library))
+        notes = [f"to {', '.join(done)}"] if done else []
+        notes += [f"waits for the import of {', '.join(waiting)}"] if waiting else []
+        notes += filter(None, dict.fromkeys(self._unsupported(change.library) for change in rest))
+        return PatchStatus("applied" if done else "pending" if waiting else "skipped", "; ".join(notes))
 
-    def _apply_on_import(self, entry: _Entry) -> None:
-        if module := sys.modules.get(entry.module):
-            self._apply(entry, module)
-        elif not entry.awaited:  # A post-import hook cannot be withdrawn, so there is one and it checks again.
-            entry.awaited = True
-            wrapt.register_post_import_hook(functools.partial(self._apply, entry), entry.module)
+    def _obstacle(self, patch: Patch) -> _Obstacle | None:
+        if patch.name in self._skipped:
+            return _Obstacle("skipped", f"{patch.name} is named in DS_PEFT_PATCH_SKIP")
+        if patch in self._failures:
+            return _Obstacle("failed", self._failures[patch])
+        if cause := next(filter(None, map(self._unsupported, patch.libraries)), ""):
+            return _Obstacle("skipped", cause)
+        for needed in patch.needs:
+            if obstacle := self._obstacle(needed):
+                return obstacle._replace(through=needed.name)
+        return None
 
-    def _apply(self, entry: _Entry, module: ModuleType) -> None:
-        if not self.active or entry.undo or entry.name in self._skipped:
-            return
-        undo = ExitStack()
-        try:
-            undo.enter_context(entry.install(module))
-        except Exception as error:  # Whatever escapes here breaks the user's import.
-            entry.failure = f"{entry.module} has changed ({type(error).__name__}: {error})"
-            warn_once(f"patch {entry.name!r} is not in force: {self.status_of(entry.name).reason}.", entry.name)
-        else:
-            entry.undo = undo
+    def _unsupported(self, library: str) -> str:
+        if library not in self._too_old:
+            self._too_old[library] = versions.too_old(library)
+        return self._too_old[library]
+
+    def _apply_next(self) -> bool:
+        """Make one pass over the patches. True if another is needed, since installing may import or declare more."""
+        progress = False
+        for patch in list(self._patches.values()):
+            for change in patch.changes:
+                module = self._imported(change.module)
+                if change in self._in_force or not module or self._cause(patch, change):
+                    continue
+                try:
+                    self._undo.enter_context(change.install(module))
+                except Exception as error:
+                    self._failures[patch] = f"{change.module} has changed ({describe(error)})"
+                    self._take_off()  # Other patches may lie over this one's wrappers, so start afresh without it.
+                    return True
+                self._in_force.add(change)
+                progress = True
+        return progress
+
+    def _imported(self, name: str) -> ModuleType | None:
+        """The module, once it has run to its end."""
+        if name not in self._finished:  # A post-import hook cannot be withdrawn, so there is one and it checks again.
+            self._finished[name] = False
+            wrapt.register_post_import_hook(functools.partial(self._on_import, name), name)
+        return sys.modules.get(name) if self._finished[name] else None
+
+    def _on_import(self, name: str, _: ModuleType) -> None:
+        self._finished[name] = True
+        library = name.partition(".")[0]
+        if library in self._too_old and self._too_old[library] != versions.too_old(library):
+            del self._too_old[library]  # What got imported is another copy than the installed one.
+            self._take_off()
+        self.update()
+
+    def _take_off(self) -> None:
+        self._undo.close()
+        self._in_force.clear()
+
+    def _warn(self) -> None:
+        """One warning for each cause, once it concerns a library that the program has imported."""
+        wanted = [(p, change) for p in self._patches.values() if p.name not in self._skipped for change in p.changes]
+        for cause in {self._cause(patch, change) for patch, change in wanted if self._imported(change.module)} - {""}:
+            names = dict.fromkeys(
+                patch.name if self._obstacle(patch) else f"{patch.name} for {change.library}"
+                for patch, change in wanted
+                if self._cause(patch, change) == cause
+            )
+            warn_once(f"{cause}, so these patches are not in force: {', '.join(names)}.")
+
+    def _cause(self, patch: Patch, change: _Change) -> str:
+        """What keeps `change` from being made, or ""."""
+        return obstacle.cause if (obstacle := self._obstacle(patch)) else self._unsupported(change.library)
+
+
+def _locate(module: ModuleType, path: str) -> tuple[object, str]:
+    *owners, attribute = path.split(".")
+    return functools.reduce(getattr, owners, module), attribute
+
+
+def _exists(module: ModuleType, path: str) -> bool:
+    try:
+        return hasattr(*_locate(module, path))
+    except AttributeError:
+        return False
 
 
 ledger = Ledger()
-
-
-def installer(name: str, module: str) -> Callable[[Function], Function]:
-    """Declare a generator that changes `module`, yields, and changes it back."""
-
-    def declare(generator: Function) -> Function:
-        ledger.add(name, module, contextmanager(generator))
-        return generator
-
-    return declare
-
-
-def patch(
-    name: str, module: str, target: str, *, needs: tuple[str, ...] = (), aliases: bool = False
-) -> Callable[[Function], Function]:
-    """Declare `wrapper(original, *args, **kwargs)` for the dotted `target` in `module`.
-
-    `needs` lists arguments that the target must still have. `aliases` also rebinds copies made by `from x import y`.
-    """
-
-    def declare(wrapper: Function) -> Function:
-        def install(loaded: ModuleType) -> AbstractContextManager[Any]:
-            *path, attribute = target.split(".")
-            owner = functools.reduce(getattr, path, loaded)
-            _require_arguments(getattr(owner, attribute), needs)
-            return wrapped(owner, attribute, wrapper, aliases=aliases)
-
-        ledger.add(name, module, install)
-        return wrapper
-
-    return declare
-
-
-@contextmanager
-def wrapped(owner: Any, attribute: str, wrapper: Callable[..., Any], *, aliases: bool = False) -> Iterator[None]:
-    """Route calls of `owner.attribute` through `wrapper(original, *args, **kwargs)`."""
-    found = getattr(owner, attribute)
-    bound_to_class = isinstance(vars(owner).get(attribute), classmethod)
-    original = found.__func__ if bound_to_class else found
-    live = True
-
-    @functools.wraps(original)
-    def routed(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs) if live else original(*args, **kwargs)
-
-    try:
-        with replaced(owner, attribute, classmethod(routed) if bound_to_class else routed):
-            if aliases:
-                _rebind(original, routed)
-            yield
-    finally:
-        live = False  # It may stay reachable, in a closure or under another library's wrapper.
-        if aliases:
-            _rebind(routed, original)
-
-
-@contextmanager
-def replaced(owner: Any, attribute: str, value: Any) -> Iterator[None]:
-    """Set an attribute for a while. Whatever others have put over it meanwhile stays."""
-    absent = object()
-    before = vars(owner).get(attribute, absent)
-    setattr(owner, attribute, value)
-    try:
-        yield
-    finally:
-        if vars(owner).get(attribute) is value:
-            delattr(owner, attribute) if before is absent else setattr(owner, attribute, before)
-
-
-def bind(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments by name, defaults included, however the caller passed them."""
-    import inspect
-
-    signature = inspect.signature(function)
-    bound = signature.bind(*args, **kwargs)
-    bound.apply_defaults()
-    named: dict[str, Any] = {}
-    for name, value in bound.arguments.items():
-        named |= value if signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD else {name: value}
-    return named
-
-
-def _require_arguments(function: Callable[..., Any], names: tuple[str, ...]) -> None:
-    import inspect
-
-    present = list(inspect.signature(function).parameters) if names else []
-    opaque = getattr(function, "__module__", "") == "deepspeed.utils.nvtx"  # This decorator hides the signature.
-    if not opaque and (lost := [name for name in names if name not in present]):
-        raise TypeError(f"{function.__qualname__} has no argument {lost[0]!r}")
-
-
-def _rebind(old: object, new: object) -> None:
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            names = object.__getattribute__(module, "__dict__")  # getattr would wake lazy modules
-            names.update({key: new for key, value in list(names.items()) if value is old})

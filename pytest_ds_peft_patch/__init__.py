@@ -1,4 +1,4 @@
-"""The pytest plugin of ds_peft_patch, and the rank launcher behind it.
+"""The pytest plugin of ds_peft_patch.
 
 It is a package of its own because pytest imports it in every run, and importing ds_peft_patch would activate that.
 """

@@ -14,7 +14,7 @@ from typing import Any
 
 import pytest
 
-from pytest_ds_peft_patch import launcher
+import ds_peft_patch_launcher as launcher
 
 _SHARED_FOLDER = "DS_PEFT_PATCH_TEST_FOLDER"
 
@@ -84,9 +84,10 @@ def _leave_no_bytecode() -> None:
     """
     for finder in sys.meta_path:
         getattr(finder, "_must_rewrite", set()).discard("ds_peft_patch")
-    for cached in Path(__file__).parent.glob("__pycache__/*-pytest-*"):
-        with contextlib.suppress(OSError):
-            cached.unlink()
+    for module in (__file__, launcher.__file__):
+        for cached in Path(module).parent.glob("__pycache__/*-pytest-*"):
+            with contextlib.suppress(OSError):
+                cached.unlink()
 
 
 def _settings(world_size: int = 2, timeout: float = 120) -> tuple[int, float]:
@@ -99,7 +100,7 @@ def _activated(config: pytest.Config) -> bool:
     return bool(config.getoption("--ds-peft-patch") or config.getini("ds_peft_patch"))
 
 
-def _run(item: pytest.Function, test: Callable[[], Any], world_size: int, timeout: float) -> launcher.Outcome:
+def _run(item: pytest.Function, test: Callable[[], object], world_size: int, timeout: float) -> launcher.Outcome:
     if launcher.is_spawned_rank():
         launcher.prepare(gpus=True)
         launcher.serve_as_rank(test)

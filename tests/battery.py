@@ -201,7 +201,8 @@ def row(name, results):
 
 
 def main():
-    from pytest_ds_peft_patch import launcher, plugin
+    import ds_peft_patch_launcher as launcher
+    from pytest_ds_peft_patch import plugin
 
     rows = []
     for name in CASES:

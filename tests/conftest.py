@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from pytest_ds_peft_patch import launcher
+import ds_peft_patch_launcher as launcher
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 launcher.prepare(gpus=torch.cuda.is_available())

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers.integrations import HfDeepSpeedConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from ds_peft_patch.zero import transfer
+from ds_peft_patch.weights import transfer
 
 OFFLOAD = {"offload_param": {"device": "cpu"}, "offload_optimizer": {"device": "cpu"}}
 
@@ -143,13 +143,13 @@ def saved(folder):
 @contextlib.contextmanager
 def transfers():
     """The ds_id of each parameter that the plugin gathers inside the block."""
-    seen, gather = [], transfer.gather
+    seen, gather = [], transfer.all_gather
 
-    def recording(params, *args):
-        seen.extend(param.ds_id for param in params)
-        return gather(params, *args)
+    def recording(weights, *args):
+        seen.extend(weight.id for weight in weights)
+        return gather(weights, *args)
 
-    with mock.patch.object(transfer, "gather", recording):
+    with mock.patch.object(transfer, "all_gather", recording):
         yield seen
 
 

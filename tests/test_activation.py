@@ -3,7 +3,6 @@ import os
 import pickle
 import subprocess
 import sys
-import types
 
 import deepspeed
 import peft
@@ -15,7 +14,7 @@ from peft import get_peft_model_state_dict
 from torch import nn
 
 import ds_peft_patch
-from ds_peft_patch import patching, settings, versions
+from ds_peft_patch import settings, versions
 
 
 def python(code, **env):
@@ -78,31 +77,6 @@ def test_skip(monkeypatch):
         assert not hasattr(nn.Embedding.forward, "__wrapped__")
         ds_peft_patch.disable()
         monkeypatch.undo()
-
-
-def test_another_librarys_wrapper_survives_the_undo():
-    owner = types.SimpleNamespace(call=lambda: "original")
-    with patching.wrapped(owner, "call", lambda original: f"ours {original()}"):
-        below = owner.call
-        owner.call = lambda: f"theirs {below()}"
-        assert owner.call() == "theirs ours original"
-    assert owner.call() == "theirs original"
-
-
-@pytest.mark.parametrize("source", ["", "def target(renamed): pass"])
-def test_changed_target_warns_once_and_does_not_break_the_import(tmp_path, monkeypatch, source):
-    name = f"upstream{len(source)}"
-    (tmp_path / f"{name}.py").write_text(source)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(patching, "ledger", ledger := patching.Ledger())
-    patching.patch(name, name, "target", needs=("argument",))(print)
-    with pytest.warns(ds_peft_patch.PatchWarning, match="not in force") as warned:
-        for _ in range(2):
-            ledger.undo_all()
-            ledger.apply_all()
-            __import__(name)
-    assert len(warned) == 1
-    assert ledger.status()[name].state == "failed"
 
 
 def test_untested_version_warns_once(monkeypatch):

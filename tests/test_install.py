@@ -12,7 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 SOURCES = ["ds_peft_patch", "pytest_ds_peft_patch", "ds_peft_patch.pth", "setup.py", "setup.cfg", "pyproject.toml"]
-SOURCES += ["MANIFEST.in", "README.md", "CHANGELOG.md", "LICENSE"]
+SOURCES += ["ds_peft_patch_launcher", "MANIFEST.in", "README.md", "CHANGELOG.md", "LICENSE"]
 
 
 def run(*command, cwd, **variables):

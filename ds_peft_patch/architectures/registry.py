@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from ds_peft_patch.errors import warn_once
-from ds_peft_patch.patching import patch
+from ds_peft_patch.patching import ledger
+from ds_peft_patch.wrapping import Wrapper
 
 ENTRY_POINTS = "ds_peft_patch.architectures"
 
@@ -27,7 +28,7 @@ def register_architecture(
     models: Iterable[str | type] = (),
     blocks: Iterable[str | type] = (),
     uniform: bool = False,
-    patches: Mapping[str, Callable[..., Any]] | None = None,
+    patches: Mapping[str, Wrapper] | None = None,
 ) -> None:
     """Add an entry, or replace the classes and `uniform` of the entry called `name`.
 
@@ -40,8 +41,7 @@ def register_architecture(
         raise ValueError(f"a patch target reads 'package.module:Class.method', not {malformed[0]!r}")
     _architectures[name] = Architecture(_names(models), _names(blocks), uniform)
     for target, wrapper in (patches or {}).items():
-        module, attribute = target.split(":")
-        patch(name, module, attribute)(wrapper)
+        ledger.declare(name).add_wrapper(target, wrapper)
 
 
 def architecture_of(cls: type) -> Architecture | None:

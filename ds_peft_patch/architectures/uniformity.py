@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
-from ds_peft_patch.architectures.registry import architecture_of
+from torch import nn
+
+from ds_peft_patch.architectures.registry import Architecture, architecture_of
 
 _STOCK = ("torch.nn.", "transformers.", "peft.")
 _BRANCHING_CLASS = re.compile(r"Moe|MoE|Expert|Vision|Visual|Audio|Image|Video|Speech|Conv[23]d|XLora")
 _BRANCHING_SETTING = re.compile(r"expert|layerdrop|layer_drop|cross_attention|vision|audio")
 
 
-def is_uniform(root: Any) -> bool:
+def is_uniform(root: nn.Module) -> bool:
     model = root
     while type(model).__module__.startswith("peft."):
         model = next(model.children())
@@ -23,7 +24,7 @@ def is_uniform(root: Any) -> bool:
     return all(type(module).__module__.startswith(known) and not _branches(module, entry) for module in root.modules())
 
 
-def _is_dense_text_model(model: Any) -> bool:
+def _is_dense_text_model(model: nn.Module) -> bool:
     if not type(model).__module__.startswith("transformers.models.") or not hasattr(model, "main_input_name"):
         return False
     config = model.config
@@ -32,7 +33,7 @@ def _is_dense_text_model(model: Any) -> bool:
     return not any(name[0] != "_" and _BRANCHING_SETTING.search(name) and value for name, value in vars(config).items())
 
 
-def _branches(module: Any, entry: object) -> bool:
+def _branches(module: nn.Module, entry: Architecture | None) -> bool:
     dropout = vars(module).get("module_dropout")  # LoHa and LoKr skip whole adapters at random.
     if isinstance(dropout, dict) and any(dropout.values()):
         return True

@@ -9,11 +9,14 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import ds_peft_patch
+import ds_peft_patch_launcher as launcher
 from ds_peft_patch.cli.report import InputError, libraries_silenced, one_line
-from pytest_ds_peft_patch import launcher
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 RANKS, STEPS, RATE = 2, 3, 0.05
 TOLERANCE = 1e-4  # of the largest value, or of 1
@@ -30,9 +33,9 @@ class Job:
 
     def __init__(self, source: str, folder: Path, partitioned: bool) -> None:
         self.source, self.folder, self.partitioned = source, folder, partitioned
-        self.model: Any = None
+        self.model: nn.Module = None
 
-    def steps(self) -> dict[str, Callable[[], dict[str, Any]]]:
+    def steps(self) -> dict[str, Callable[[], dict[str, Tensor]]]:
         return {
             "run without an engine": self.run_frozen,
             f"train a LoRA, {STEPS} steps": self.train,
@@ -41,31 +44,31 @@ class Job:
             "save merged, reload": self.reload,
         }
 
-    def load(self, source: str | Path) -> Any:
+    def load(self, source: str | Path) -> nn.Module:
         import torch
         from transformers import AutoModelForCausalLM
 
         return AutoModelForCausalLM.from_pretrained(source, torch_dtype=torch.float32)
 
-    def batch(self, seed: int) -> Any:
+    def batch(self, seed: int) -> Tensor:
         import torch
 
         return torch.randint(3, 200, (1, 16), generator=torch.Generator().manual_seed(seed))
 
-    def logits(self, model: Any) -> dict[str, Any]:
+    def logits(self, model: nn.Module) -> dict[str, Tensor]:
         import torch
 
         with torch.no_grad():
             return {"logits": model(input_ids=self.batch(99)).logits}
 
-    def run_frozen(self) -> dict[str, Any]:
+    def run_frozen(self) -> dict[str, Tensor]:
         from transformers.integrations import HfDeepSpeedConfig
 
         self.live_config = HfDeepSpeedConfig(CONFIG) if self.partitioned else None
         self.model = self.load(self.source)
         return self.logits(self.model)
 
-    def train(self) -> dict[str, Any]:
+    def train(self) -> dict[str, Tensor]:
         import deepspeed
         import peft
         import torch
@@ -91,18 +94,18 @@ class Job:
         engine.empty_partition_cache()
         return logits
 
-    def save_adapter(self) -> dict[str, Any]:
+    def save_adapter(self) -> dict[str, Tensor]:
         from safetensors.torch import load_file
 
         self.model.save_pretrained(self.folder / "adapter")
         self.wait_for_all()
         return load_file(self.folder / "adapter/adapter_model.safetensors")
 
-    def merge(self) -> dict[str, Any]:
+    def merge(self) -> dict[str, Tensor]:
         self.model = self.model.merge_and_unload()
         return self.logits(self.model)
 
-    def reload(self) -> dict[str, Any]:
+    def reload(self) -> dict[str, Tensor]:
         self.model.save_pretrained(self.folder / "merged")
         self.wait_for_all()
         self.live_config = None
@@ -150,7 +153,7 @@ def _tiny_llama(folder: Path) -> str:
     return str(folder)
 
 
-def _reference(source: str, folder: Path) -> dict[str, dict[str, Any]]:
+def _reference(source: str, folder: Path) -> dict[str, dict[str, Tensor]]:
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -161,7 +164,7 @@ def _reference(source: str, folder: Path) -> dict[str, dict[str, Any]]:
         raise InputError(f"cannot run {source} as a causal language model: {one_line(error)}") from None
 
 
-def _compare(job: Job, reference: dict[str, dict[str, Any]], patched: bool) -> dict[str, str]:
+def _compare(job: Job, reference: dict[str, dict[str, Tensor]], patched: bool) -> dict[str, str]:
     if not patched:
         ds_peft_patch.disable()
     verdicts = {}
@@ -173,7 +176,7 @@ def _compare(job: Job, reference: dict[str, dict[str, Any]], patched: bool) -> d
     return verdicts
 
 
-def _verdict(got: dict[str, Any], want: dict[str, Any]) -> str:
+def _verdict(got: dict[str, Tensor], want: dict[str, Tensor]) -> str:
     if unfit := [name for name in want if name not in got or got[name].shape != want[name].shape]:
         return f"WRONG, with no error: {len(unfit)} of {len(want)} tensors are empty or missing"
     difference = max(float((got[name] - tensor).abs().max()) for name, tensor in want.items())

@@ -23,7 +23,7 @@ class Layout(NamedTuple):
     shapes: dict[str, tuple[int, ...]]
     optional: set[str]
 
-    def overlap(self, names: Mapping[str, Any]) -> int:
+    def overlap(self, names: Mapping[str, object]) -> int:
         return len(self.shapes.keys() & names.keys())
 
 
@@ -73,7 +73,7 @@ def _tame(settings: dict[str, Any]) -> dict[str, Any]:
     return {k: _tame(v) if isinstance(v, dict) else v for k, v in settings.items() if not _RISKY.search(k)}
 
 
-def _build(folder: Path, auto: str | None = None) -> Any:
+def _build(folder: Path, auto: str | None = None) -> torch.nn.Module:
     """`auto` picks transformers' `AutoModel<auto>` instead of the class that was saved."""
     config = _tame(read_json(folder / "config.json"))
     if "quantization_config" in config:

@@ -37,11 +37,9 @@ def run(checkpoint: Path, out: Path, config: Path | None, adapter: str) -> int:
             earlier = open_weights(config.parent)  # Its tensors are empty, but their names say what belongs in it.
     state = _adapter_from(step, adapter, settings, earlier)
 
-    def write(folder: str) -> None:
-        save_file(state, Path(folder, "adapter_model.safetensors"), metadata={"format": "pt"})
-        shutil.copyfile(config, Path(folder, "adapter_config.json"))
-
-    staging.save_folder([], out, write)
+    with staging.staged(out) as folder:
+        save_file(state, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+        shutil.copyfile(config, folder / "adapter_config.json")
     return check.run(out, None, as_json=False)
 
 
@@ -55,7 +53,7 @@ def _step_folder(checkpoint: Path) -> Path:
     return checkpoint.resolve()
 
 
-def _read(step: Path, frozen: bool) -> dict[str, Any]:
+def _read(step: Path, frozen: bool) -> dict[str, Tensor]:
     with libraries_silenced():
         from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as read
 
@@ -97,7 +95,7 @@ def _saved_name(name: str, adapter: str) -> str:
     return name if name.startswith("base_model.") else f"base_model.model.{name}"  # transformers' own add_adapter
 
 
-def _prompt(trained: dict[str, Any], adapter: str, settings: dict[str, Any]) -> dict[str, Tensor]:
+def _prompt(trained: dict[str, Tensor], adapter: str, settings: dict[str, Any]) -> dict[str, Tensor]:
     """Prompt learning saves its encoder's output."""
     import peft
 

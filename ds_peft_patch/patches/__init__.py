@@ -1,3 +1,6 @@
-"""The patches, one file a library. Importing a file declares its patches and imports nothing heavy."""
+"""The patches. These files only declare: `names` what each patch needs, the others its targets, one file a library.
 
-from ds_peft_patch.patches import deepspeed, diffusers, distributed, peft, torch, transformers
+Importing them imports nothing heavy.
+"""
+
+from ds_peft_patch.patches import deepspeed, diffusers, distributed, easyanimate, peft, torch, transformers

@@ -2,60 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import TYPE_CHECKING
 
-from ds_peft_patch import zero
-from ds_peft_patch.patches.common import Original
-from ds_peft_patch.patching import bind, installer, patch, replaced
+from ds_peft_patch import engine, runner, weights
+from ds_peft_patch.patches import names
+from ds_peft_patch.wrapping import Call, T
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from ds_peft_patch.engine.hooks import ModuleState
+    from ds_peft_patch.weights.gather import StateDict
 
 
-@installer("embedding_forward", "torch")
-def look_up_rows(torch: Any) -> Iterator[None]:
+@names.EMBEDDING_FORWARD.installs("torch")
+def look_up_rows(_: ModuleType) -> AbstractContextManager[None]:
     """A placeholder is 1-D, so torch refuses it: `'weight' must be 2-D`."""
-    embedding = torch.nn.Embedding
-    with replaced(embedding, "forward", zero.embedding.patched_forward(embedding.forward)):
-        yield
+    return runner.embedding.looking_up_rows()
 
 
-@patch("embedding_from_pretrained", "torch", "nn.Embedding.from_pretrained", needs=("embeddings", "freeze"))
-def share_partitioned_table(original: Original, *args: Any, **kwargs: Any) -> Any:
+@names.EMBEDDING_FROM_PRETRAINED.wraps("torch:nn.Embedding.from_pretrained")
+def share_partitioned_table(call: Call[nn.Embedding], embeddings: Tensor, freeze: bool) -> nn.Embedding:
     """torch refuses a placeholder here too. Share the shards instead of gathering them."""
-    arguments = bind(original, args, kwargs)
-    table = zero.shards.source_of(arguments["embeddings"])
-    if table is None or zero.shards.is_held(table):
-        return original(*args, **kwargs)
-    return zero.copies.embedding_around(
-        table, arguments["freeze"], lambda stand_in: original(**{**arguments, "embeddings": stand_in})
-    )
+    return weights.copies.embedding_around(call, embeddings, freeze)
 
 
-@patch("load_state_dict", "torch", "nn.Module._load_from_state_dict")
-def load_into_shards(original: Original, module: Any, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+@names.LOAD_STATE_DICT.wraps("torch:nn.Module._load_from_state_dict")
+def load_into_shards(call: Call[None], module: nn.Module, /, state_dict: StateDict, prefix: str) -> None:
     """torch compares shapes with the placeholder's, or writes to a gathered copy that is then thrown away."""
-    zero.loading.load(module, state_dict, prefix, lambda state: original(module, state, prefix, *args, **kwargs))
+    weights.loading.load(call, module, state_dict, prefix)
 
 
-@patch("dtype_cast", "torch", "nn.Module._apply")
-def cast_shards(original: Original, module: Any, fn: Original, recurse: bool = True) -> Any:
-    return zero.casts.convert(module, fn, recurse, lambda: original(module, fn, recurse))
+@names.DTYPE_CAST.wraps("torch:nn.Module._apply")
+def cast_shards(call: Call[T], module: nn.Module, /, fn: Callable[[Tensor], Tensor], recurse: bool) -> T:
+    """`.to(dtype)` casts only the placeholders."""
+    return weights.convert.apply(call, module, fn, recurse)
 
 
-@patch("deepcopy", "torch", "nn.Parameter.__deepcopy__")
-def copy_shards(original: Original, param: Any, memo: dict[int, Any]) -> Any:
-    """torch copies the placeholder and drops the marks. Inside the user's own gather, its whole copy is wanted."""
-    if id(param) in memo or not zero.shards.is_partitioned(param) or zero.shards.is_held(param):
-        return original(param, memo)
-    memo[id(param)] = zero.copies.copy_of(param)
-    return memo[id(param)]
+@names.DEEPCOPY.wraps("torch:nn.Parameter.__deepcopy__")
+def copy_shards(call: Call[nn.Parameter], param: nn.Parameter, /, memo: dict[int, object]) -> object:
+    """torch copies the placeholder and drops DeepSpeed's attributes."""
+    return weights.copies.deepcopy(call, param, memo)
 
 
-@patch("deepcopy", "torch", "nn.Module.__getstate__")
-def leave_engine_behind(original: Original, module: Any) -> Any:
-    return zero.engines.without_engine(original(module))
+@names.DEEPCOPY.wraps("torch:nn.Module.__getstate__")
+def leave_engine_behind(call: Call[ModuleState]) -> ModuleState:
+    """The copy would get the hooks of the original's engine."""
+    return engine.copies.get_state(call)
 
 
-@patch("deepcopy", "torch", "nn.Module.__setstate__")
-def adopt_copy(original: Original, module: Any, state: dict[str, Any]) -> None:
-    original(module, zero.engines.without_engine(state))  # RNNs do not call Module.__getstate__.
-    zero.copies.revive(module)
+@names.DEEPCOPY.wraps("torch:nn.Module.__setstate__")
+def adopt_copy(call: Call[None], module: nn.Module, /, state: ModuleState) -> None:
+    """Nothing would gather for the copy."""
+    engine.copies.set_state(call, module, state)

@@ -1,10 +1,10 @@
-"""Keeps ranks in step, by the protocol in docs/lockstep.md. Nothing here knows DeepSpeed."""
+"""Agreement between ranks, by the protocol in docs/lockstep.md. Nothing here knows DeepSpeed."""
 
 from typing import TYPE_CHECKING
 
 from ds_peft_patch.lazy import submodules_of
 
 if TYPE_CHECKING:
-    from ds_peft_patch.ranks import channels, company
+    from ds_peft_patch.ranks import collectives, groups
 else:
     __getattr__ = submodules_of(__name__)

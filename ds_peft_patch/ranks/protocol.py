@@ -14,8 +14,8 @@ LAST = 2**62  # an `order` that lets every other read go first
 
 
 class Kind(IntEnum):
-    ABSENT = auto()  # posted by a rank's attendant thread, as the rank itself is elsewhere
-    READ = auto()  # needs the others' shards, not their company
+    ABSENT = auto()  # posted by a rank's responder thread, as the rank itself is elsewhere
+    READ = auto()  # needs the others' shards, not their presence
     OFFER = auto()  # would like all ranks to do the same, and can do without
     WRITE = auto()  # needs all ranks; if they are elsewhere, this rank is at fault
     STEP = auto()  # needs all ranks; if they are elsewhere, the job is broken

@@ -1,60 +1,20 @@
-"""Who writes, and how a failed save leaves an earlier one alone: files are made aside and then renamed into place."""
+"""How a failed save leaves an earlier one alone: files are made in a hidden folder and then renamed into place."""
 
 from __future__ import annotations
 
 import os
 import re
-import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-from torch import Tensor
-
-from ds_peft_patch.ranks import company
-from ds_peft_patch.zero import shards, transfer
 
 _SHARD_OR_INDEX = re.compile(r"(.+)-\d{5}-of-\d{5}(\.\w+)|(.+)(\.\w+)\.index(\.\w+)?\.json")
 
 
-def is_file(target: str | Path) -> bool:
-    """A mistake that the libraries have their own words for."""
-    return os.path.isfile(target)
-
-
-def save_folder(
-    params: Sequence[Tensor], folder: str | Path, write: Callable[[str], None], willing: bool = True
-) -> None:
-    """Have one rank run `write(staging_folder)`. `params` are those it will read, as far as that is known."""
-    with _one_writer(params, folder, willing) as chosen:
-        if chosen:
-            with _staged(Path(folder)) as staging:
-                if (card := Path(folder, "README.md")).is_file():
-                    shutil.copy(card, staging)  # PEFT updates the card that it finds.
-                write(str(staging))
-
-
-def save_file(params: Sequence[Tensor], file: str | Path, write: Callable[[str], None]) -> None:
-    with _one_writer(params, file, True) as chosen:
-        if chosen:
-            with _staged(Path(file).parent) as staging:
-                write(str(staging / Path(file).name))
-
-
 @contextmanager
-def _one_writer(params: Sequence[Tensor], target: str | Path, willing: bool) -> Iterator[bool]:
-    """Of the ranks that save to `target` together, the lowest willing one. The others serve it until it is done."""
-    if not any(map(shards.is_missing, params)):  # This works on one rank without the plugin, so it may not communicate.
-        yield willing
-        return
-    channel = transfer.channel_of(params[0])
-    with company.together(channel, f"saving to {target}", os.path.normpath(target), bool(willing)) as members:
-        yield channel.rank == next((rank for rank, offers in members.items() if offers), None)
-
-
-@contextmanager
-def _staged(folder: Path) -> Iterator[Path]:
+def staged(folder: Path) -> Iterator[Path]:
+    """Yields the place to write what belongs in `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
         yield Path(name)

@@ -12,26 +12,27 @@ import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from ds_peft_patch.zero import reads, shards
+from ds_peft_patch.weights import gather
+from ds_peft_patch.weights.gather import StateDict
+from ds_peft_patch.weights.param import sharded
 
 _UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
 _WEIGHTS = re.compile(r"(.+?)(?:-\d{5}-of-\d{5})?(\.safetensors|\.bin)")
 
 
 def write_model(
-    state: Mapping[str, Any], folder: str, max_shard_size: int | str, save: Callable[[str, dict[str, Any]], None]
+    state: Mapping[str, object], folder: str, max_shard_size: int | str, save: Callable[[str, StateDict], object]
 ) -> None:
     """`state` may hold partitioned parameters. `save(folder, state)` is the library's."""
     files: list[Path] = []
     for number, keys in enumerate(_parts(state, _bytes(max_shard_size))):
         part = Path(folder, f".part{number}")
-        save(str(part), reads.whole_state({key: state[key] for key in keys}, "saving the model", "cpu"))
+        save(str(part), gather.whole_state({key: state[key] for key in keys}, "saving the model", "cpu"))
         for path in sorted(part.iterdir()):
             if _WEIGHTS.fullmatch(path.name):
                 files.append(path)
@@ -42,13 +43,13 @@ def write_model(
         shutil.rmtree(part)
 
 
-def _size(value: Any) -> int:
+def _size(value: object) -> int:
     if not isinstance(value, Tensor):
         return 0
-    return (value.ds_numel if shards.is_partitioned(value) else value.numel()) * value.element_size()
+    return weight.nbytes if (weight := sharded(value)) else value.numel() * value.element_size()
 
 
-def _parts(state: Mapping[str, Any], limit: int) -> Iterator[list[str]]:
+def _parts(state: Mapping[str, object], limit: int) -> Iterator[list[str]]:
     """Split between layers, as a conversion may fuse the tensors of one, and keep tied tensors together."""
     layers: dict[str, list[str]] = {}
     homes: dict[int, str] = {}
@@ -67,7 +68,7 @@ def _parts(state: Mapping[str, Any], limit: int) -> Iterator[list[str]]:
     yield part
 
 
-def _number(files: list[Path], folder: Path, state: Mapping[str, Any]) -> None:
+def _number(files: list[Path], folder: Path, state: Mapping[str, object]) -> None:
     if not files:
         return
     match = _WEIGHTS.fullmatch(files[0].name)

@@ -1,0 +1,10 @@
+"""The only code that knows the internals of DeepSpeed's engine and optimizer."""
+
+from typing import TYPE_CHECKING
+
+from ds_peft_patch.lazy import submodules_of
+
+if TYPE_CHECKING:
+    from ds_peft_patch.engine import calls, compat, copies, gradients, launch, lifecycle, lockstep, tracking
+else:
+    __getattr__ = submodules_of(__name__)

@@ -1,0 +1,61 @@
+"""Calls into an engine's model from outside, which may come from only some ranks or bypass `engine.forward`."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from types import MethodType
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from ds_peft_patch.engine import hooks
+from ds_peft_patch.engine.tracking import Engine, engine_of
+from ds_peft_patch.runtime import runtime
+from ds_peft_patch.weights import gather, transfer
+from ds_peft_patch.weights.param import first_sharded
+from ds_peft_patch.wrapping import replaced
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
+
+
+def watch(engine: Engine) -> None:
+    """Go around the engine's hooks on the modules that users call: the root, and the models inside it."""
+    for module in engine.root.modules():
+        if module is engine.root or hasattr(type(module), "save_pretrained"):
+            vars(module)["_call_impl"] = MethodType(_call_impl, module)
+            runtime.altered[module] = _unwatch
+
+
+def _unwatch(module: nn.Module) -> None:
+    vars(module).pop("_call_impl", None)
+
+
+def _call_impl(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+    call, engine = type(module)._call_impl, engine_of(module)
+    if not engine or engine.running or not hooks.is_hooked(module):
+        return call(module, *args, **kwargs)
+    with ExitStack() as stack:
+        stack.enter_context(replaced(engine, "running", True))
+        engine.absorb_additions()
+        if not torch.is_grad_enabled() and not engine.lockstep and not _everyone_runs(module):
+            stack.enter_context(hooks.bypassed(module))  # An uneven evaluation: the engine's gathers need all ranks.
+        elif not getattr(module._parameters, "_in_forward", True):
+            # DeepSpeed gathers what a parent reads from a child only under this flag, which a direct call leaves unset.
+            tables = [part._parameters for part in module.modules() if hasattr(part._parameters, "_in_forward")]
+            _set_in_forward(tables, True)
+            stack.callback(_set_in_forward, tables, False)
+        return call(module, *args, **kwargs)
+
+
+def _set_in_forward(tables: list[ZeROOrderedDict], value: bool) -> None:
+    for table in tables:
+        table._in_forward = value
+
+
+def _everyone_runs(module: nn.Module) -> bool:
+    if not (weight := first_sharded(module)) or gather.in_backward():
+        return True
+    channel = transfer.channel_of(weight)
+    return len(channel.members(f"running {type(module).__name__}", weight.id)) == channel.size

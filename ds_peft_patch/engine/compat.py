@@ -1,0 +1,44 @@
+"""Repairs of faults in particular DeepSpeed releases."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from torch import Tensor, nn
+
+from ds_peft_patch.weights.device import compute_device
+from ds_peft_patch.wrapping import Call, wrapped
+
+
+def gather_completely(call: Call[None], params: Sequence[nn.Parameter]) -> None:
+    """0.16 waits only for the last transfer, which gloo may finish first, and gives all the first one's dtype."""
+    risky = compute_device().type == "cpu" or len({param.ds_tensor.dtype for param in params}) > 1
+    for batch in [[param] for param in params] if risky and _waits_for_last_only(call.function) else [params]:
+        call(param_list=batch)
+
+
+def training_biases() -> AbstractContextManager[None]:
+    """0.16's own linear function crashes in backward on a trained bias beside a frozen weight."""
+    from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3 as Linear
+
+    return nullcontext() if "setup_context" in vars(Linear) else wrapped(Linear, "apply", _add_bias_outside)
+
+
+def _add_bias_outside(linear: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if bias is None:
+        return linear(x, weight)
+    if weight.requires_grad or not bias.requires_grad:
+        return linear(x, weight, bias)
+    output = linear(x, weight)
+    return output + bias.to(output.dtype)
+
+
+@functools.cache
+def _waits_for_last_only(gather: Callable[..., None]) -> bool:
+    try:
+        return "launch_handles[-1].wait()" in inspect.getsource(gather)
+    except OSError:
+        return True

@@ -1,0 +1,126 @@
+"""Gradient reduction when ranks may run different modules: all reduce the same parameters, in the same order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from ds_peft_patch.errors import warn_once
+from ds_peft_patch.ranks.channel import Channel
+from ds_peft_patch.weights.device import compute_device
+from ds_peft_patch.wrapping import T
+
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
+    from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+
+_REDUCE = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
+_NEEDED = (_REDUCE, "reduce_independent_p_g_buckets_and_remove_grads", "fp16_groups", "grad_partitions_flat_buffer")
+_MORE, _DONE, _DONE_WITHOUT_GRAPH = range(3)
+
+
+def unknown_layout(optimizer: DeepSpeedZeroOptimizer_Stage3) -> str:
+    """Why the queue cannot work with this optimizer, or "". An inference engine has no gradients to queue."""
+    if not hasattr(optimizer, "parameter_offload"):
+        return ""
+    lost = [name for name in _NEEDED if not hasattr(optimizer, name)]
+    return f"this DeepSpeed's optimizer has no {lost[0]}" if lost else ""
+
+
+class GradientQueue:
+    def __init__(self, optimizer: DeepSpeedZeroOptimizer_Stage3, channel: Channel, name: int) -> None:
+        self.channel, self._optimizer, self._name = channel, optimizer, name
+        self._trained = {param.ds_id: param for group in getattr(optimizer, "fp16_groups", ()) for param in group}
+        self._waiting: dict[int, Tensor] = {}
+        self._elements = 0
+        self._reduced: set[int] = set()
+        self._has_graph = True
+
+    def with_graph(self, loss: Tensor, deepspeed: DeepSpeedEngine) -> Tensor:
+        """A rank that skipped every trainable module has a loss without a graph, and must still take part."""
+        self._has_graph = loss.requires_grad
+        if loss.requires_grad:
+            return loss
+        loss = loss.detach().requires_grad_().clone()
+        if hasattr(deepspeed, "_backward_prologue"):  # 0.20 runs it from a hook on the model's output.
+            loss.register_hook(lambda _: deepspeed._backward_prologue())
+        return loss
+
+    def add(self, param: nn.Parameter) -> None:
+        self._take(param)
+        if self._elements >= self._optimizer.reduce_bucket_size:
+            self._flush(_MORE)
+
+    def finish(self, epilogue: Callable[[], T]) -> T:
+        """At the end of backward: keep reducing with the others until they have finished too."""
+        for param in self._trained.values():
+            self._take(param)  # A leaf module's hook may have run before these were ready, or not at all.
+        while not self._flush(_DONE if self._has_graph else _DONE_WITHOUT_GRAPH):
+            pass
+        with self.channel.agreed():
+            if self._overwrites_at_first and self._optimizer.offload_optimizer:
+                # There, only what is reduced in the last backward reaches the CPU; the rest would be a stale gradient.
+                self._reduce(sorted(set(self._trained) - self._reduced))
+            self._reduced.clear()
+            self._has_graph = True
+            return epilogue()
+
+    def step(self, step: Callable[[], T]) -> T:
+        self.channel.reduce("in the optimizer step", ("step", self._name), optional=False)
+        with self.channel.agreed():
+            return step()
+
+    @property
+    def _overwrites_at_first(self) -> bool:
+        return not hasattr(self._optimizer, "_fill_missing_grad_partitions")  # 0.16
+
+    def _take(self, param: nn.Parameter) -> None:
+        grad, param.grad = param.grad, None
+        if grad is None or grad.numel() != param.ds_numel:
+            return
+        if param.ds_id in self._waiting:
+            self._waiting[param.ds_id].add_(grad)
+        else:
+            self._waiting[param.ds_id] = grad
+            self._elements += grad.numel()
+
+    def _flush(self, progress: int) -> bool:
+        """Reduce what any rank has queued. True if backward has ended on all ranks."""
+        reply = self.channel.reduce(
+            "reducing gradients at the end of backward",
+            ("flush", self._name),
+            ready=sorted(self._waiting),
+            amount=progress,
+            optional=progress == _MORE,  # Mid-backward, a peer may be in a collective of the model's own.
+        )
+        if not reply.agreed:
+            return False
+        if set(reply.amounts) == {_DONE_WITHOUT_GRAPH}:
+            warn_once("no rank's loss requires grad, so this step trains nothing. Is the whole model frozen?")
+        with self.channel.agreed():
+            self._reduce(sorted({ds_id for ids in reply.notes.values() for ds_id in ids}))
+        return _MORE not in reply.amounts
+
+    @torch.no_grad()
+    def _reduce(self, ids: list[int]) -> None:
+        optimizer = self._optimizer
+        if self._overwrites_at_first and optimizer.micro_step_id == 0:
+            # A window's first backward overwrites where later ones add, but a parameter may be reduced twice or never.
+            optimizer.grad_partitions_flat_buffer.zero_()
+            optimizer.micro_step_id = 1
+        for ds_id in ids:
+            param = self._trained[ds_id]
+            grad = self._waiting.pop(ds_id, None)
+            if grad is None:
+                grad = param.new_zeros(param.ds_shape, device=compute_device())
+            self._take(param)
+            param.grad = torch.empty_like(param)  # torch refuses a full-size .grad on a placeholder, but not this.
+            param.grad.data = grad
+            optimizer.reduce_independent_p_g_buckets_and_remove_grads(param)
+        self._reduced.update(ids)
+        self._elements = sum(grad.numel() for grad in self._waiting.values())
+        for arguments in [(dtype,) for dtype in sorted(getattr(optimizer, "ipg_buckets", ()), key=str)] or [()]:
+            getattr(optimizer, _REDUCE)(*arguments)

@@ -1,0 +1,130 @@
+"""Which modules belong to which engine, and passing modules between an engine and the runner."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, TypeAlias
+
+from torch import nn
+
+from ds_peft_patch.engine import hooks
+from ds_peft_patch.engine.gradients import GradientQueue
+from ds_peft_patch.runner import forward
+from ds_peft_patch.runtime import runtime
+from ds_peft_patch.weights import write
+from ds_peft_patch.weights.device import accelerator
+from ds_peft_patch.weights.param import ShardedParam, first_sharded, sharded, sharded_among, sharded_in
+from ds_peft_patch.wrapping import Call
+
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
+    from deepspeed.runtime.zero import Init
+    from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
+    from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+
+    EnginePart: TypeAlias = DeepSpeedEngine | DeepSpeedZeroOptimizer_Stage3 | DeepSpeedZeRoOffload
+
+
+class Engine:
+    """What the plugin knows of one ZeRO-3 engine. It lives on DeepSpeed's hook manager, as long as that does."""
+
+    def __init__(self, offload: DeepSpeedZeRoOffload) -> None:
+        self.offload = offload
+        self.root: nn.Module = offload.module
+        self.deepspeed: Callable[[], DeepSpeedEngine | None] = lambda: None  # a weak reference
+        self.lockstep: GradientQueue | None = None  # if ranks may diverge
+        self.changed = False  # whether modules or parameters may have been added since it was hooked
+        self.running = False
+        offload._zero_patch = self
+        self._own(self.root.modules())
+
+    def await_prefetch(self, weight: ShardedParam) -> None:
+        # It stays in the registry, so that DeepSpeed goes on to release it just as the other ranks do.
+        if handle := vars(self.root).get("ds_inflight_param_registry", {}).get(weight.param):
+            handle.wait()
+            if not accelerator().is_synchronized_device():
+                accelerator().synchronize()
+
+    def absorb_additions(self) -> None:
+        """Partition and hook what was added after `deepspeed.initialize`, such as a second adapter."""
+        if not self.changed:
+            return
+        if fresh := [param for param in self.root.parameters() if not sharded(param)]:
+            anchor = sharded_in(self.root)[0]
+            with write.writing([anchor], "running a model with a newly added adapter or module"):
+                anchor.partition_alike(fresh)
+        if unhooked := [module for module in self.root.modules() if engine_of(module) is not self]:
+            hooks.add(self.offload, unhooked)
+        if (fresh or unhooked) and not (coordinator := self.offload.param_coordinator).is_invalid_trace():
+            coordinator._invalidate_trace()
+        self._own(self.root.modules())
+        if engine := self.deepspeed():  # Its checkpoints look frozen parameters up here.
+            engine.param_names = {param: name for name, param in self.root.named_parameters()}
+        self.changed = False
+
+    def retire(self, modules: Iterable[nn.Module]) -> list[ShardedParam]:
+        """Hand those of `modules` that are this engine's to the runner. Returns their weights."""
+        mine = [module for module in modules if engine_of(module) is self]
+        weights = sharded_among(param for module in mine for param in module._parameters.values())
+        for weight in weights:
+            weight.detach_engine()
+        for module in mine:
+            del runtime.engines[module]
+            hooks.remove(module)
+        for module in mine:
+            forward.adopt(module)
+        return weights
+
+    def _own(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
+            forward.dismiss(module)
+            runtime.engines[module] = weakref.ref(self)
+            for weight in sharded_among(module._parameters.values()):
+                weight.attach(self)
+
+
+def engine_of(module: nn.Module) -> Engine | None:
+    reference = runtime.engines.get(module)
+    return reference() if reference else None
+
+
+def engine_of_weight(weight: ShardedParam | None) -> Engine | None:
+    return engine if weight and isinstance(engine := weight.engine, Engine) else None
+
+
+def engine_behind(part: EnginePart) -> Engine | None:
+    """From DeepSpeed's engine, its optimizer or its hook manager."""
+    part = vars(part).get("optimizer") if hasattr(type(part), "save_checkpoint") else part
+    return getattr(getattr(part, "parameter_offload", part), "_zero_patch", None)
+
+
+def notice_addition(parent: nn.Module, _: str, member: nn.Module | nn.Parameter | None) -> None:
+    """torch's hook for a member that is being set on `parent`."""
+    if engine := engine_of(parent) if runtime.engines else None:
+        engine.changed = True
+    elif sharded(member) or (isinstance(member, nn.Module) and forward.is_adopted(member)):
+        adopt_unless_hooked(parent)
+
+
+def adopt_unless_hooked(module: nn.Module) -> None:
+    if "_forward_pre_hooks" in vars(module) and not hooks.is_hooked(module) and not engine_of(module):
+        forward.adopt(module)
+
+
+def adopt_tree(root: nn.Module) -> None:
+    for module in filter(first_sharded, root.modules()):
+        adopt_unless_hooked(module)
+
+
+def adopt_built(call: Call[None], module: nn.Module) -> None:
+    """`zero.Init` partitions a module that has just been built."""
+    call()
+    forward.adopt_if_partitioned(module)
+
+
+def adopt_converted(call: Call[None], init: Init) -> None:
+    """`zero.Init(module=...)` partitions a whole model."""
+    call()
+    if init.module is not None:
+        adopt_tree(init.module)

@@ -1,0 +1,62 @@
+"""Saving, loading adapters and generating in transformers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ds_peft_patch import adapters
+from ds_peft_patch.engine import hooks
+from ds_peft_patch.saving.save import Save
+from ds_peft_patch.weights import gather, loading, transfer
+from ds_peft_patch.weights.gather import StateDict
+from ds_peft_patch.weights.param import first_sharded, sharded_in
+from ds_peft_patch.wrapping import Call, T, replaced
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, Trainer
+
+
+def save(call: Call[None], model: PreTrainedModel, folder: str, given: StateDict | None, part_size: int | str) -> None:
+    if not first_sharded(model):
+        return call()
+
+    def write(path: str, state: StateDict | None) -> None:
+        # Under ZeRO-3, 5.x notes the key conversions that it tried, not those that it used, and would undo them all.
+        with replaced(model, "_weight_conversions", None):
+            call(save_directory=path, state_dict=given if state is None else state)
+
+    job = Save(folder, write, part_size=part_size, willing=call.get("is_main_process"), uploads=call.get("push_to_hub"))
+    if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapter is saved, through PEFT.
+        job.reads = adapters.state.needed(model, model.peft_config, given)
+    else:
+        job.state = gather.with_parameters(model, given)
+    return job.run()
+
+
+def save_from_trainer(call: Call[None], trainer: Trainer) -> None:
+    """Told that there is no engine, Trainer calls the model's own `save_pretrained` on the saving rank."""
+    model, engine = trainer.model, getattr(trainer, "deepspeed", None)
+    is_engines_model = getattr(engine, "module", None) is model and not hasattr(model, "peft_config")
+    if not (weight := first_sharded(model)) or is_engines_model or not hasattr(model, "save_pretrained"):
+        return call()
+    with replaced(trainer, "is_deepspeed_enabled", False), transfer.channel_of(weight).join("saving", "Trainer"):
+        return call()
+
+
+def load_adapter(call: Call[T], model: PreTrainedModel) -> T:
+    import transformers
+
+    if transformers.__version__.startswith("4.") or not transformers.integrations.is_deepspeed_zero3_enabled():
+        return call()
+    return loading.from_first_rank(call, model, "loading an adapter")
+
+
+def generate(call: Call[T], model: PreTrainedModel, synced_gpus: bool | None) -> T:
+    """Ranks that finish early serve the rest. transformers' own remedy, `synced_gpus`, hangs unless all take part."""
+    weights = sharded_in(model)
+    if all(weight.gathered_by_user for weight in weights):
+        return call()
+    channel = transfer.channel_of(weights[0])
+    with channel.join(f"generating with {type(model).__name__}", weights[0].id) as members:
+        on_engine = len(members) == channel.size and hooks.is_hooked(model)
+        return call() if on_engine or synced_gpus else call(synced_gpus=False)

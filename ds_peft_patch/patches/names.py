@@ -1,0 +1,32 @@
+"""Every patch, with the libraries and the other patches that it needs besides torch and DeepSpeed."""
+
+from ds_peft_patch.patching import ledger
+
+SINGLE_RANK = ledger.declare("single_rank")
+GATHER_CONTEXT = ledger.declare("gather_context")
+GATHER_WAIT = ledger.declare("gather_wait")
+LINEAR_BIAS = ledger.declare("linear_bias")
+SERVE_PEERS = ledger.declare("serve_peers")
+ENGINE_TRACKING = ledger.declare("engine_tracking")
+ENGINELESS_FORWARD = ledger.declare("engineless_forward", needs=(ENGINE_TRACKING,))
+LOCKSTEP = ledger.declare("lockstep", needs=(ENGINE_TRACKING, SERVE_PEERS))
+
+EMBEDDING_FORWARD = ledger.declare("embedding_forward")
+EMBEDDING_FROM_PRETRAINED = ledger.declare("embedding_from_pretrained")
+LOAD_STATE_DICT = ledger.declare("load_state_dict")
+DTYPE_CAST = ledger.declare("dtype_cast", needs=(ENGINE_TRACKING,))
+DEEPCOPY = ledger.declare("deepcopy")
+
+PEFT_CREATE = ledger.declare("peft_create", libraries=("peft",))
+PEFT_MERGE = ledger.declare("peft_merge", libraries=("peft",))
+PEFT_EDIT = ledger.declare("peft_edit", libraries=("peft",))
+PEFT_STATE_DICT = ledger.declare("peft_state_dict", libraries=("peft",))
+PEFT_SAVE = ledger.declare("peft_save", libraries=("peft",), needs=(PEFT_STATE_DICT,))
+
+NUM_PARAMETERS = ledger.declare("num_parameters")
+MODEL_SAVE = ledger.declare("model_save")
+GENERATE = ledger.declare("generate", libraries=("transformers",), needs=(ENGINELESS_FORWARD,))
+LOAD_ADAPTER = ledger.declare("load_adapter", libraries=("transformers",))
+TRAINER_SAVE = ledger.declare("trainer_save", libraries=("transformers",), needs=(MODEL_SAVE, PEFT_STATE_DICT))
+DIFFUSERS_LOAD = ledger.declare("diffusers_load", libraries=("diffusers",), needs=(LOAD_STATE_DICT,))
+EASYANIMATE = ledger.declare("easyanimate")

@@ -1,0 +1,100 @@
+"""Opening a channel for a process group, and closing all of them at the end of the job."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import multiprocessing.util
+import os
+import sys
+from collections.abc import Callable, Iterator
+
+import torch.distributed as dist
+
+from ds_peft_patch.errors import warn_once
+from ds_peft_patch.ranks.channel import Channel, Server
+from ds_peft_patch.ranks.transport import Transport
+from ds_peft_patch.runtime import runtime
+from ds_peft_patch.wrapping import Call, wrapped
+
+
+def channel_for(group: dist.ProcessGroup, server: Server) -> Channel:
+    """The first call for a set of ranks waits for all of them."""
+    if channel := runtime.channels_by_group.get(group):
+        return channel
+    ranks = tuple(dist.get_process_group_ranks(group))
+    if ranks not in runtime.channels:
+        transport = _connect(ranks) if len(ranks) > 1 else None
+        runtime.channels[ranks] = Channel(ranks, ranks.index(dist.get_rank()), group, transport, server)
+        if runtime.serving:
+            _start_serving()
+    runtime.channels_by_group[group] = runtime.channels[ranks]
+    return runtime.channels[ranks]
+
+
+@contextlib.contextmanager
+def serving() -> Iterator[None]:
+    """Have every channel answer for this rank while it is elsewhere, and stay at the exit for ranks that need it."""
+    if any(channel.group not in dist.distributed_c10d._world.pg_group_ranks for channel in runtime.channels.values()):
+        runtime.end_job(failed=True)  # The groups were destroyed while the plugin was disabled.
+    runtime.serving = True
+    _start_serving()
+    try:
+        with wrapped(sys, "exit", _note_exit):
+            yield
+    finally:
+        runtime.stop_serving()
+
+
+def any_in_lockstep() -> bool:
+    return any(channel.in_lockstep for channel in runtime.channels.values())
+
+
+def destroy(call: Call[None], group: dist.ProcessGroup | None) -> None:
+    if group is None or group is dist.group.WORLD:
+        _end_job()
+    call()
+
+
+def _note_exit(original: Callable[[object], None], status: object = None, /) -> None:
+    """A rank that exits with an error must not stay to serve."""
+    runtime.exit_failed = bool(status)
+    original(status)
+
+
+def _start_serving() -> None:
+    for channel in runtime.channels.values():
+        channel.start_responder()
+    if runtime.channels and not runtime.exit_hook:
+        # Unlike atexit, this also runs in multiprocessing's children, and never in a forked data loader.
+        runtime.exit_hook = multiprocessing.util.Finalize(None, _at_exit, exitpriority=100)
+
+
+def _end_job() -> None:
+    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    raising = error is not None and not (isinstance(error, SystemExit) and not error.code)
+    runtime.end_job(failed=runtime.exit_failed or raising or not dist.is_initialized())
+
+
+def _at_exit() -> None:
+    gc.disable()  # A model that went out of scope with main() may be what another rank is about to save.
+    try:
+        _end_job()
+    finally:
+        gc.enable()
+
+
+def _connect(ranks: tuple[int, ...]) -> Transport | None:
+    store = dist.distributed_c10d._get_default_store()
+    if hasattr(store, "clone"):  # A connection of our own: the shared one is locked while the main thread waits on it.
+        store = store.clone()
+    restart, earlier = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), runtime.connections.get(ranks, 0)
+    transport = Transport(dist.PrefixStore(f"ds_peft_patch/{restart}/{earlier}/{hash(ranks)}", store), ranks)
+    runtime.connections[ranks] = earlier + 1
+    if transport.group:
+        return transport
+    warn_once(
+        f"gloo cannot connect the ranks ({transport.failure}). All ranks must now make the same calls, or they hang. "
+        "Set GLOO_SOCKET_IFNAME to the interface that NCCL uses."
+    )
+    return None

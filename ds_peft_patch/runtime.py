@@ -1,0 +1,89 @@
+"""All that the plugin accumulates in a process, and the one place where it is undone.
+
+Every part keeps its state here. This module imports none of them: their names below serve only as types.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from multiprocessing.util import Finalize
+
+    from torch import Event, nn
+    from torch.distributed import ProcessGroup
+
+    from ds_peft_patch.adapters.merge import MergeJob
+    from ds_peft_patch.engine.tracking import Engine
+    from ds_peft_patch.ranks.channel import Channel
+    from ds_peft_patch.runner.forward import Frame
+    from ds_peft_patch.weights.param import ShardedParam
+
+
+class ThreadState(threading.local):
+    """What the current thread is in the middle of."""
+
+    def __init__(self) -> None:
+        self.frames: list[Frame] = []  # the forwards of modules without an engine, outermost first
+        self.held_storages: dict[int, list[ShardedParam]] = {}  # the weights that those frames hold, by storage
+        self.merge: MergeJob | None = None
+        self.converting = False  # inside Module._apply
+        self.resuming = False  # inside DeepSpeed's load of its own checkpoint
+
+
+class Runtime:
+    def __init__(self) -> None:
+        self.thread = ThreadState()
+
+        self.channels: dict[tuple[int, ...], Channel] = {}  # by set of ranks
+        self.channels_by_group: dict[ProcessGroup, Channel] = {}
+        self.connections: dict[tuple[int, ...], int] = {}  # how many were made; torchrun's store keeps their keys
+        self.serving = False  # whether channels answer for this rank while it is elsewhere
+        self.exit_hook: Finalize | None = None
+        self.exit_failed = False  # set by sys.exit, whose status an exit hook cannot see
+
+        self.weights: weakref.WeakValueDictionary[int, ShardedParam] = weakref.WeakValueDictionary()
+        self.cast_weights: weakref.WeakSet[ShardedParam] = weakref.WeakSet()  # cast out of their optimizer slots
+        self.last_write: Event | None = None  # on a GPU, the event after which the shards hold the latest write
+
+        self.engines: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Engine]] = weakref.WeakKeyDictionary()
+        self.adopting = False  # whether modules without an engine are given to the runner
+        # Modules whose calls we go around, each with the function that puts it back as it was.
+        self.altered: weakref.WeakKeyDictionary[nn.Module, Callable[[nn.Module], None]] = weakref.WeakKeyDictionary()
+
+    def suspend(self) -> None:
+        """For `disable()`. Connections stay open, because only all ranks together could open them again."""
+        for channel in self.channels.values():
+            channel.pause()
+        self.stop_serving()
+        self.restore_modules()
+
+    def stop_serving(self) -> None:
+        self.serving = False
+        for channel in self.channels.values():
+            channel.stop_responder()
+        if self.exit_hook:
+            self.exit_hook.cancel()
+            self.exit_hook = None
+
+    def restore_modules(self) -> None:
+        for module, restore in list(self.altered.items()):
+            restore(module)
+        self.altered.clear()
+        for weight in list(self.weights.values()):
+            weight.remove_guard()
+
+    def end_job(self, *, failed: bool) -> None:
+        """Serve the other ranks until they have finished too, unless this one has failed. Then close."""
+        for channel in self.channels.values():
+            if not failed:
+                channel.leave()
+            channel.close()
+        self.channels.clear()
+        self.channels_by_group.clear()
+
+
+runtime = Runtime()

@@ -1,0 +1,40 @@
+"""Building modules while `zero.Init` is open, which empties each parameter as soon as its own module is built."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.zero import Init
+
+
+def active_init() -> Init | None:
+    """The `zero.Init` that is partitioning new modules now, if any."""
+    init = getattr(sys.modules.get("deepspeed.runtime.zero.partition_parameters"), "top_level_context", None)
+    return init if init and init.patched else None
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    if not (init := active_init()):
+        yield
+        return
+    init.unpatch_init_and_builtins()
+    try:
+        yield
+    finally:
+        init.patch_init_and_builtins()
+
+
+@contextmanager
+def deferred(init: Init, existing: nn.Module, result: nn.Module) -> Iterator[None]:
+    """Partition what the block adds to `existing` only at its end, for code that initializes its children's weights."""
+    before = set(existing.parameters())
+    with suspended():
+        yield
+    init._convert_to_zero_parameters([p for p in result.parameters() if p not in before and not p.is_meta])

@@ -1,0 +1,49 @@
+"""Changing the dtype of partitioned weights. Shards stay on the device that DeepSpeed chose."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from ds_peft_patch.errors import UnsupportedError
+from ds_peft_patch.runtime import runtime
+from ds_peft_patch.weights import write
+from ds_peft_patch.weights.param import ShardedParam, sharded_among, sharded_in
+from ds_peft_patch.wrapping import Call, T, replaced
+
+
+def apply(call: Call[T], module: nn.Module, fn: Callable[[Tensor], Tensor], recurse: bool) -> T:
+    """`Module._apply`, which casts only the placeholders. It recurses; the outermost call does the work."""
+    if "deepspeed" not in sys.modules or runtime.thread.converting:
+        return call()
+    weights = sharded_in(module) if recurse else sharded_among(module._parameters.values())
+    weights = [weight for weight in weights if fn(weight.data.new_empty(0)).dtype != weight.dtype]
+    with replaced(runtime.thread, "converting", True), casting(weights, f"casting {type(module).__name__}"):
+        return call()
+
+
+def cast_parameters(module: nn.Module, dtype: torch.dtype) -> None:
+    """Unlike `module.to(dtype)`, this leaves the buffers alone."""
+    weights = [weight for weight in sharded_in(module) if weight.dtype.is_floating_point and weight.dtype != dtype]
+    cast(dict.fromkeys(weights, dtype), f"casting {type(module).__name__}")
+
+
+def cast(dtypes: dict[ShardedParam, torch.dtype], what: str) -> None:
+    with casting(list(dtypes), what):
+        for weight, dtype in dtypes.items():
+            weight.data = weight.data.to(dtype)
+
+
+@contextmanager
+def casting(weights: Sequence[ShardedParam], what: str) -> Iterator[None]:
+    """The shards of `weights` follow whatever dtype the block gives the parameters."""
+    if odd := [weight.format.value for weight in weights if not weight.is_plain]:
+        raise UnsupportedError(f"{what} would change weights that are {odd[0]}.\nLoad the model in the wanted dtype.")
+    with write.writing(weights, what) as agreed:
+        yield
+        for weight in weights if agreed else ():
+            weight.cast_shard()

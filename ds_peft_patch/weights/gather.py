@@ -1,0 +1,134 @@
+"""Whole values of partitioned weights. Any rank may read at any time, alone or with the others."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from ds_peft_patch.ranks.channel import Channel, Reply
+from ds_peft_patch.weights import transfer
+from ds_peft_patch.weights.param import ShardedParam, is_missing, sharded, sharded_among, sharded_in
+from ds_peft_patch.wrapping import Call, T
+
+StateDict = dict[str, Any]  # tensors, and whatever a module's get_extra_state returns
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def request(channel: Channel, weights: Sequence[ShardedParam], what: str, method: str, amount: int = 0) -> Reply:
+    """Ask for `weights`. If all ranks agree on them and on `method`, the caller must now gather by that method."""
+    ids = sorted(weight.id for weight in weights)
+    # Serving the rank that is furthest behind lets it catch up. Backward runs from the last weight to the first.
+    return channel.read(what, method, ids, order=(1 << 40) - ids[-1] if in_backward() else ids[0], amount=amount)
+
+
+def fetch(weights: Sequence[ShardedParam], what: str, served: Mapping[int, Tensor] | None = None) -> list[Tensor]:
+    """Values rebuilt from the shards. `served` holds those that an earlier request has already brought."""
+    values = dict(served or {})
+    for channel, shared in transfer.by_channel(weights).items():
+        while missing := [weight for weight in shared if weight.id not in values]:
+            reply = request(channel, missing, what, "read")
+            values |= reply.values
+            if reply.agreed:
+                with channel.agreed(), channel.watched(what):
+                    plain = [weight for weight in missing if weight.is_plain]
+                    values.update(zip((w.id for w in plain), transfer.all_gather(plain, channel), strict=True))
+                    values |= {w.id: w.gather_through_deepspeed() for w in missing if w.id not in values}
+    with torch.inference_mode(False):
+        return [values[weight.id].to(weight.device, weight.dtype) for weight in weights]
+
+
+def read(weights: Sequence[ShardedParam], what: str) -> list[Tensor]:
+    """Whole values, with no communication for what is gathered already."""
+    missing = sorted({weight for weight in weights if not weight.is_gathered}, key=lambda weight: weight.id)
+    fetched = dict(zip(missing, fetch(missing, what), strict=True))
+    return [fetched.get(weight, weight.data) for weight in weights]
+
+
+def values_of(tensors: Sequence[Tensor], what: str) -> list[Tensor]:
+    """As `read`, for any mixture of partitioned and ordinary tensors."""
+    weights = sharded_among(tensors)
+    values = {id(weight.param): value for weight, value in zip(weights, read(weights, what), strict=True)}
+    return [values[id(tensor)] if id(tensor) in values else tensor.detach() for tensor in tensors]
+
+
+def with_parameters(model: nn.Module, given: Mapping[str, object] | None) -> StateDict:
+    """The model's state dict, or the `given` one, with the partitioned parameter wherever there is a placeholder."""
+    own = model.state_dict(keep_vars=True)
+    if given is None:
+        return own
+    empty = [key for key, value in given.items() if isinstance(value, Tensor) and not value.numel()]
+    return {**given, **{key: own[key] for key in empty if sharded(own.get(key))}}
+
+
+def whole_state(state: Mapping[str, object], what: str, device: torch.device | str | None = None) -> StateDict:
+    """A `keep_vars` state dict with whole, detached tensors. Tied entries stay one tensor."""
+    whole: dict[int, Tensor] = {}
+    for batch in transfer.batches((weight, weight.nbytes) for weight in sharded_among(state.values())):
+        whole |= {id(weight.param): value.to(device) for weight, value in zip(batch, read(batch, what), strict=True)}
+    for value in state.values():
+        if isinstance(value, Tensor) and id(value) not in whole:
+            whole[id(value)] = value.detach().to(device)
+    return {key: whole.get(id(value), value) for key, value in state.items()}
+
+
+@contextmanager
+def held(weights: Sequence[ShardedParam], what: str, *, stores: bool | None = False) -> Iterator[None]:
+    """Keep `weights` whole, then leave each as it was found.
+
+    `stores` tells nested writes whether this context will store them; None hides it from them.
+    """
+    placeholders = {weight: weight.data for weight in weights if not weight.is_gathered}
+    for weight in placeholders:
+        weight.refuse_if_in_flight(what)
+    for weight, value in zip(placeholders, fetch(list(placeholders), what), strict=True):
+        weight.fill(value)
+    value = None  # The generator's frame must not keep a weight alive.
+    for weight in weights:
+        weight.hold()
+        weight.contexts += [] if stores is None else [stores]
+    try:
+        yield
+    finally:
+        for weight in weights:
+            weight.let_go()
+            if stores is not None:
+                weight.contexts.pop()
+            if weight in placeholders and weight.is_gathered and not weight.in_use:
+                weight.release(placeholders[weight])
+
+
+def with_true_shapes(call: Call[T], module: nn.Module) -> T:
+    """For code that looks at `shape` or `numel()` and at no values. Needs no communication."""
+    placeholders = {weight: weight.data for weight in sharded_in(module) if not weight.is_gathered}
+    try:
+        for weight in placeholders:
+            weight.data = weight.stand_in()
+        return call()
+    finally:
+        for weight, placeholder in placeholders.items():
+            if not weight.is_gathered:
+                weight.release(placeholder)
+
+
+def on_demand(call: Call[T], module: nn.Module, what: str) -> T:
+    """For code that mostly reads shapes: an operation on a parameter gets its value, and nothing else is gathered."""
+
+    class Substitute(TorchDispatchMode):
+        def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            args, kwargs = tree_map(lambda x: values_of([x], what)[0] if is_missing(x) else x, (args, kwargs or {}))
+            return operation(*args, **kwargs)
+
+    def run() -> T:
+        with Substitute():
+            return call()
+
+    return with_true_shapes(Call(run, (), {}), module) if sharded_in(module) else call()

@@ -1,0 +1,394 @@
+"""`ShardedParam`, the owner of one partitioned weight, and ways to find them.
+
+param        the `nn.Parameter` that the model holds
+placeholder  its `.data` while it is released: an empty tensor that keeps the dtype and the device
+shard        this rank's one of N equal slices of the flattened weight. The last ones end in padding, which is garbage
+             on DeepSpeed 0.16
+master       the optimizer's fp32 copy of the shard, from which each step overwrites the shard
+"""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ds_peft_patch.errors import UnsupportedError
+from ds_peft_patch.runtime import runtime
+from ds_peft_patch.weights.formats import Format, format_of, quantization_of
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+    from torch.utils.hooks import RemovableHandle
+
+_PIN = -1  # in ds_active_sub_modules, the id of no module: an engine does not release what is in use
+
+
+class Prefetcher(Protocol):
+    """The engine, as far as a weight needs to know it."""
+
+    def await_prefetch(self, weight: ShardedParam) -> None: ...
+
+
+class ShardedParam:
+    """Get one from `sharded`. It lives on its parameter, as long as that does."""
+
+    def __init__(self, param: nn.Parameter) -> None:
+        self.param = param
+        self.id: int = param.ds_id  # the same on all ranks
+        self.holds = 0  # open holds of ours
+        self.contexts: list[bool] = []  # open contexts that keep it whole: whether each stores changes at its end
+        self.optimizer_slot: Tensor | None = None  # the shard's place in a flat buffer, while a cast has moved it out
+        self._engine: weakref.ref[Prefetcher] | None = None
+        self._guard: RemovableHandle | None = None
+        param._zero_patch = runtime.weights[self.id] = self
+
+    # The weight and its shard
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.param.ds_shape
+
+    @property
+    def numel(self) -> int:
+        return self.param.ds_numel
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.param.dtype
+
+    @property
+    def device(self) -> torch.device:
+        """Where the whole weight goes. An offloaded shard is elsewhere."""
+        return self.param.device
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        return self.param.ds_process_group or dist.group.WORLD
+
+    @property
+    def format(self) -> Format:
+        return format_of(self.param)
+
+    @property
+    def is_plain(self) -> bool:
+        return format_of(self.param) is Format.PLAIN
+
+    @property
+    def quantization(self) -> str:
+        return quantization_of(self.param)
+
+    @property
+    def shard_numel(self) -> int:
+        """With the padding, and so the same on all ranks."""
+        return self.param.ds_tensor.ds_numel
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The part of the flattened weight that this rank owns."""
+        start = min(self.shard_numel * self.group.rank(), self.numel)
+        return start, min(start + self.shard_numel, self.numel)
+
+    @property
+    def padded_shard(self) -> Tensor:
+        return self.param.ds_tensor.data
+
+    @property
+    def shard(self) -> Tensor:
+        """Without the padding, as a view."""
+        start, stop = self.span
+        return self.padded_shard[: stop - start]
+
+    def shares_shard_with(self, other: ShardedParam) -> bool:
+        """As after `Embedding.from_pretrained`."""
+        return self.param.ds_tensor is other.param.ds_tensor
+
+    # The gathered copy
+
+    @property
+    def data(self) -> Tensor:
+        """The gathered copy, or the placeholder."""
+        return self.param.data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.param.data = value
+
+    @property
+    def is_released(self) -> bool:
+        """Neither gathered nor on its way."""
+        return self.param.ds_status.name == "NOT_AVAILABLE"
+
+    @property
+    def is_gathered(self) -> bool:
+        """Whether `data` is whole, after waiting for a prefetch that is under way."""
+        if self.param.ds_status.name == "INFLIGHT" and (engine := self.engine):
+            engine.await_prefetch(self)
+        return self.param.ds_status.name == "AVAILABLE"
+
+    @property
+    def gathered_by_user(self) -> bool:
+        """Whether code has asked for it to be whole, in a context or by `all_gather()`. Engines do so unasked."""
+        return self.is_gathered and bool(self.contexts or not (self.holds or self.param.ds_persist or self.engine))
+
+    @property
+    def stored_by_context(self) -> bool:
+        """Whether an open context is going to store changes, as `GatheredParameters(modifier_rank=0)` does."""
+        return any(self.contexts) and self.is_gathered
+
+    @property
+    def in_use(self) -> bool:
+        """Whether an engine is running a module that needs it, or must keep it for a hold."""
+        return bool(self.param.ds_active_sub_modules)
+
+    def fill(self, value: Tensor) -> None:
+        self.data = value
+        self._set_status("AVAILABLE")
+
+    def mark_in_flight(self) -> None:
+        self._set_status("INFLIGHT")
+
+    def release(self, placeholder: Tensor | None = None) -> None:
+        if placeholder is None or placeholder.dtype != self.dtype:
+            with torch.inference_mode(False):
+                placeholder = self.data.new_empty(0)
+        self.data = placeholder
+        self._set_status("NOT_AVAILABLE")
+
+    def hold(self) -> None:
+        """Keep an engine from releasing it until `let_go`."""
+        self.holds += 1
+        if self.engine:
+            self.param.ds_active_sub_modules.add(_PIN)
+
+    def let_go(self) -> None:
+        self.holds -= 1
+        if not self.holds:
+            self.param.ds_active_sub_modules.discard(_PIN)
+
+    def refuse_if_in_flight(self, what: str) -> None:
+        if self.param.ds_status.name == "INFLIGHT":
+            raise UnsupportedError(
+                f"{what} needs a weight that an engine is prefetching, and the patch engine_tracking is not in force."
+                "\nCall engine.empty_partition_cache() first."
+            )
+
+    def stand_in(self) -> Tensor:
+        """A tensor of the true shape that takes no memory. NaN, so that a read of its values does not pass unseen."""
+        with torch.inference_mode(False):
+            return self.data.new_full((), torch.nan if self.dtype.is_floating_point else 0).expand(self.shape)
+
+    def gather_through_deepspeed(self) -> Tensor:
+        """A collective, for the formats that only DeepSpeed can swap in or dequantize."""
+        self.param.all_gather_coalesced([self.param], quantize=self.format is Format.QUANTIZED).wait()
+        value = self.data.clone() if self.group.size() == 1 else self.data
+        self.param.partition()
+        return value
+
+    # Writes
+
+    def store(self, value: Tensor) -> None:
+        """Make `value`, which all ranks have whole, the weight's: in the shard, the gathered copy and the master.
+
+        It communicates only for shards on NVMe.
+        """
+        value, (start, stop) = value.detach(), self.span
+        if self.is_gathered and value.data_ptr() != self.data.data_ptr():
+            self.data.copy_(value)
+        part = value.reshape(-1)[start:stop]
+        if self.format is Format.NVME:
+            self._store_through_deepspeed(value)
+        else:
+            self.shard.copy_(part)
+        self._update_copies(part.to(self.dtype), if_changed=False)
+
+    def shard_changed(self, *, maybe: bool = False) -> None:
+        """Call after writing to `shard`. With `maybe`, an unchanged one leaves the master its extra precision."""
+        self._update_copies(self.shard, if_changed=maybe)
+
+    def cast_shard(self) -> None:
+        """Give the shard the parameter's dtype. A trained one leaves its optimizer slot until it is cast back."""
+        shard = self.padded_shard
+        if self.optimizer_slot is None and self.optimizer and self.engine:
+            self.optimizer_slot = shard
+            runtime.cast_weights.add(self)
+        if self.optimizer_slot is not None and self.optimizer_slot.dtype == self.dtype:
+            self.param.ds_tensor.data = self.optimizer_slot.copy_(shard)
+            self.forget_optimizer_slot()
+        else:
+            self.param.ds_tensor.data = shard.to(self.dtype)
+        self.shard_changed()
+
+    # The engine and the optimizer
+
+    @property
+    def engine(self) -> Prefetcher | None:
+        return self._engine() if self._engine else None
+
+    @property
+    def optimizer(self) -> DeepSpeedZeroOptimizer_Stage3 | None:
+        """The optimizer that keeps a master of it."""
+        optimizer = getattr(self.param, "_z3_optimizer", None)
+        return optimizer if optimizer and optimizer.get_param_id(self.param) in optimizer.grad_position else None
+
+    def attach(self, engine: Prefetcher) -> None:
+        self._engine = weakref.ref(engine)
+        self.remove_guard()
+
+    def detach_engine(self) -> None:
+        if engine := self.engine:
+            engine.await_prefetch(self)
+        self._engine = None
+        self.param.ds_active_sub_modules.clear()
+        self.param.is_external_param = False
+        vars(self.param).pop("ds_z3_leaf_module", None)
+
+    def detach_optimizer(self) -> None:
+        self.param._z3_optimizer = None
+        self.forget_optimizer_slot()
+
+    def forget_optimizer_slot(self) -> None:
+        self.optimizer_slot = None
+        runtime.cast_weights.discard(self)
+
+    def guard(self, owner: str) -> None:
+        """Refuse a gradient when one arrives. Many reference models are never frozen, and never get one."""
+        if not self._guard and self.param.requires_grad and torch.is_grad_enabled() and not self.engine:
+            self._guard = self.param.register_hook(lambda _: self.refuse_gradient(owner))
+
+    def remove_guard(self) -> None:
+        if self._guard:
+            self._guard = self._guard.remove()
+
+    def refuse_gradient(self, owner: str) -> None:
+        if self.gathered_by_user:  # It then gets a whole gradient without the plugin too.
+            return
+        raise UnsupportedError(
+            f"backward reached a trainable partitioned weight of {owner}, shape {tuple(self.shape)}, but no DeepSpeed "
+            "engine will reduce its gradient.\nFreeze the model with requires_grad_(False), run it under "
+            "torch.no_grad(), or pass it to deepspeed.initialize."
+        )
+
+    # New weights
+
+    def derive(self, requires_grad: bool, *, share: bool) -> nn.Parameter:
+        """A new partitioned parameter with this one's plain shard, or a copy of it. Every rank must make it."""
+        shard = self.param.ds_tensor
+        if not share:
+            shard = shard.detach().to(self.dtype, copy=True)
+            vars(shard).update(vars(self.param.ds_tensor))
+        new = nn.Parameter(self.stand_in(), requires_grad)
+        # Only the closures that it left on the parameter know the zero.Init that partitioned it.
+        init = inspect.getclosurevars(self.param.convert_to_zero_parameters).nonlocals["self"]
+        init._convert_to_deepspeed_param(new)
+        new.ds_tensor, new.ds_numel_aligned = shard, self.param.ds_numel_aligned
+        ShardedParam(new).release()
+        return new
+
+    @torch.no_grad()
+    def partition_alike(self, params: list[nn.Parameter]) -> None:
+        """Partition ordinary parameters as this one is. A collective."""
+        self.param.convert_to_zero_parameters(param_list=params)
+
+    def _set_status(self, name: str) -> None:
+        self.param.ds_status = type(self.param.ds_status)[name]
+
+    def _update_copies(self, part: Tensor, *, if_changed: bool) -> None:
+        self.param.ds_secondary_tensor = None  # hpZ's copy; DeepSpeed rebuilds it at the next release
+        if not self.optimizer:
+            return
+        from deepspeed.utils import safe_get_local_fp32_param, safe_set_local_fp32_param
+
+        trainable = self.param.requires_grad
+        # DeepSpeed's setter ignores a parameter that set_adapter has frozen, yet the next step copies its master.
+        self.param.requires_grad = True
+        try:
+            if not if_changed or not torch.equal(safe_get_local_fp32_param(self.param)[: len(part)].to(part), part):
+                safe_set_local_fp32_param(self.param, nn.functional.pad(part, (0, self.shard_numel - len(part))))
+        finally:
+            self.param.requires_grad = trainable
+
+    def _store_through_deepspeed(self, value: Tensor) -> None:
+        param, was_gathered, users = self.param, self.is_gathered, self.param.ds_active_sub_modules
+        value = value.to(self.device, self.dtype)
+        if was_gathered:
+            self.release()
+        param.all_gather()  # swaps the shard in
+        self.data, param.ds_active_sub_modules = value, set()
+        param.partition(has_been_updated=True)
+        param.ds_active_sub_modules = users
+        if was_gathered:
+            param.all_gather()
+
+
+def has_marks(value: object) -> bool:
+    """A quick first test for a partitioned parameter, in a form that Dynamo can trace."""
+    return hasattr(value, "ds_id")
+
+
+def sharded(value: object) -> ShardedParam | None:
+    """The owner of `value`, if that is a partitioned parameter."""
+    if not isinstance(value, Tensor) or (marks := value.__dict__).get("ds_tensor") is None:
+        return None
+    weight = marks.get("_zero_patch")
+    return weight if weight and weight.param is value else ShardedParam(value)  # Some libraries copy a __dict__.
+
+
+def sharded_among(values: Iterable[object]) -> list[ShardedParam]:
+    """The partitioned ones, each once, in an order that is the same on all ranks."""
+    found = {weight.id: weight for weight in map(sharded, values) if weight}
+    return [found[key] for key in sorted(found)]
+
+
+def sharded_in(obj: object) -> list[ShardedParam]:
+    """As `sharded_among`, for a module, a tensor or any nesting of them."""
+    pending, roots, tensors = [obj], [], []
+    for item in pending:
+        if isinstance(item, nn.Module):
+            roots.append(item)
+        elif isinstance(item, Tensor):
+            tensors.append(item)
+        elif isinstance(item, Iterable) and not isinstance(item, str | bytes):
+            pending.extend(item.values() if isinstance(item, dict) else item)
+        elif item is not None:
+            raise TypeError(f"expected modules or parameters, got {type(item).__name__}")
+    # Not parameters(), which is slower and which some models redefine.
+    return sharded_among(tensors + [param for module in modules_under(roots) for param in module._parameters.values()])
+
+
+def first_sharded(module: nn.Module) -> ShardedParam | None:
+    return next(filter(None, map(sharded, module.parameters())), None)
+
+
+def modules_under(roots: Iterable[nn.Module]) -> list[nn.Module]:
+    """In the order of `modules()`, which builds every name on its way and takes several times as long."""
+    found: dict[nn.Module, None] = {}
+    pending: list[nn.Module | None] = [*roots][::-1]
+    while pending:
+        if (module := pending.pop()) is not None and module not in found:
+            found[module] = None
+            pending += reversed(module._modules.values())
+    return list(found)
+
+
+def is_missing(value: object) -> bool:
+    """Whether `value` is a partitioned parameter that holds a placeholder."""
+    weight = sharded(value)
+    return weight is not None and not weight.is_gathered
+
+
+def source_of(tensor: object) -> ShardedParam | None:
+    """The weight that `tensor` is, or that `state_dict()` or `.data` has stripped of its marks."""
+    if (weight := sharded(tensor)) or not isinstance(tensor, Tensor) or tensor.shape != (0,):
+        return weight
+    storage = tensor.untyped_storage()._cdata  # All placeholders have one data_ptr(), but each has its own storage.
+    return next((w for w in list(runtime.weights.values()) if w.data.untyped_storage()._cdata == storage), None)

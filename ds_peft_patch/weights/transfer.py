@@ -1,0 +1,149 @@
+"""Moving shards between ranks, on the data group or on the side group."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ds_peft_patch.ranks import groups
+from ds_peft_patch.ranks.channel import Channel
+from ds_peft_patch.runtime import runtime
+from ds_peft_patch.weights.device import accelerator, compute_device
+from ds_peft_patch.weights.param import ShardedParam
+
+OWN_TRANSFER = 1 << 20  # bytes from which a weight is gathered straight into its own buffer
+BUNDLE = 1 << 23  # bytes of smaller weights that share one transfer
+
+
+def channel_of(weight: ShardedParam) -> Channel:
+    return groups.channel_for(weight.group, _ShardServer())
+
+
+def by_channel(weights: Iterable[ShardedParam]) -> dict[Channel, list[ShardedParam]]:
+    grouped: dict[Channel, list[ShardedParam]] = {}
+    for weight in weights:
+        grouped.setdefault(channel_of(weight), []).append(weight)
+    return grouped
+
+
+def all_gather(weights: Sequence[ShardedParam], channel: Channel, via_side_group: bool = False) -> list[Tensor]:
+    """Whole values of plain shards, each with storage of its own. Leaves the parameters as they are."""
+    device = torch.device("cpu") if via_side_group else compute_device()
+    values: dict[ShardedParam, Tensor] = {}
+    # A tensor made in inference mode cannot become a parameter's data.
+    with torch.inference_mode(False), torch.no_grad():
+        pending = []
+        for bundle in _bundles(weights, channel.size):
+            own = [weight.padded_shard for weight in bundle]
+            rows = own[0].new_empty((channel.size, sum(map(len, own))), device=device)
+            torch.cat([shard.to(device) for shard in own], out=rows[channel.rank])
+            pending.append((bundle, rows, _fill_rows(rows, channel, via_side_group)))
+        while pending:
+            bundle, rows, works = pending.pop(0)
+            finish(works, channel, device)
+            sizes = [weight.shard_numel for weight in bundle]
+            parts = [rows] if len(bundle) == 1 else torch.split_with_sizes_copy(rows, sizes, dim=1)
+            for weight, part in zip(bundle, parts, strict=True):
+                unpadded = part if part.numel() == weight.numel else part.view(-1)[: weight.numel]
+                values[weight] = unpadded.view(weight.shape)
+    return [values[weight] for weight in weights]
+
+
+def finish(works: Sequence[dist.Work], channel: Channel, device: torch.device) -> None:
+    for work in works:
+        if device.type == "cpu" and channel.transport:
+            channel.transport.wait(work)
+        else:
+            work.wait()  # NCCL: orders the streams, and does not block the host.
+
+
+def broadcast(tensors: Sequence[Tensor], source: int, channel: Channel) -> None:
+    """Overwrite ordinary tensors with those of the channel's rank `source`."""
+    if channel.size == 1:
+        return
+    device = compute_device()
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        alike = [tensor.data for tensor in tensors if tensor.dtype == dtype]
+        flat = torch.cat([tensor.reshape(-1).to(device) for tensor in alike])
+        finish([_broadcast(flat.view(torch.uint8), source, channel.group)], channel, device)
+        for tensor, part in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+
+def _bundles(weights: Sequence[ShardedParam], ranks: int) -> Iterator[list[ShardedParam]]:
+    by_dtype: dict[torch.dtype, list[tuple[ShardedParam, int]]] = {}
+    for weight in weights:
+        shard = weight.padded_shard
+        by_dtype.setdefault(shard.dtype, []).append((weight, shard.nbytes * ranks))
+    for dtype in sorted(by_dtype, key=str):
+        yield from ([weight] for weight, size in by_dtype[dtype] if size >= OWN_TRANSFER)
+        yield from batches((weight, size) for weight, size in by_dtype[dtype] if size < OWN_TRANSFER)
+
+
+def batches(sized: Iterable[tuple[ShardedParam, int]]) -> Iterator[list[ShardedParam]]:
+    """Runs of weights of at most BUNDLE bytes, or of one weight."""
+    batch: list[ShardedParam] = []
+    total = 0
+    for weight, size in sized:
+        if batch and total + size > BUNDLE:
+            yield batch
+            batch, total = [], 0
+        batch.append(weight)
+        total += size
+    if batch:
+        yield batch
+
+
+def _fill_rows(rows: Tensor, channel: Channel, via_side_group: bool) -> list[dist.Work]:
+    """Start to give every rank's row to all the others, in place."""
+    if channel.size == 1 or not rows.numel():
+        return []
+    group = channel.transport.group if via_side_group and channel.transport else channel.group
+    rows = rows.view(torch.uint8)
+    if rows.device.type == "cpu" and rows.nbytes >= OWN_TRANSFER:
+        # gloo's all-gather works through a second buffer of full size, and takes twice as long.
+        return [_broadcast(row, rank, group) for rank, row in enumerate(rows)]
+    return [group._allgather_base(rows.view(-1), rows[channel.rank])]
+
+
+def _broadcast(tensor: Tensor, source: int, group: dist.ProcessGroup) -> dist.Work:
+    options = dist.BroadcastOptions()
+    options.rootRank = source
+    return group.broadcast([tensor], options)
+
+
+class _ShardServer:
+    def objection(self, ids: Sequence[int]) -> str:
+        for weight in map(runtime.weights.get, ids):
+            if weight is None or weight.param.ds_tensor is None:
+                return "that model no longer exists"
+            if not weight.is_plain:
+                return f"the weights are {weight.format.value}"
+            if len(weight.padded_shard) != weight.shard_numel:
+                return "the weights are offloaded by offload_states"
+        return ""
+
+    def serve(self, ids: Sequence[int], channel: Channel, via_side_group: bool, keep: set[int]) -> dict[int, Tensor]:
+        weights = [runtime.weights[key] for key in ids]
+        with _beside_main_stream(weights) if via_side_group else contextlib.nullcontext():
+            values = all_gather(weights, channel, via_side_group)
+        return {key: value for key, value in zip(ids, values, strict=True) if key in keep}
+
+
+@contextlib.contextmanager
+def _beside_main_stream(weights: Sequence[ShardedParam]) -> Iterator[None]:
+    """The main stream may be stuck behind a NCCL collective that waits for the very rank that is asking."""
+    devices = [device for weight in weights if (device := weight.padded_shard.device).type != "cpu"]
+    if not devices:
+        yield
+        return
+    accelerator().set_device(devices[0].index)  # Each thread has a current device of its own.
+    stream = accelerator().Stream()
+    if runtime.last_write:
+        stream.wait_event(runtime.last_write)
+    with accelerator().stream(stream):
+        yield

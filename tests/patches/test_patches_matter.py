@@ -1,0 +1,86 @@
+"""For each patch, a job that passes with it, and fails without it in the way that the patch is there to prevent."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import deepspeed
+import pytest
+import tiny
+from adapters import test_merge, test_tuners
+from architectures import test_architectures
+from engine import test_launchers, test_lockstep
+from harness import Job
+from libraries import test_trainer
+from runner import test_embedding, test_engineless
+from saving import test_saving
+from weights import test_gathered, test_loading
+
+import ds_peft_patch
+import ds_peft_patch_launcher as launcher
+from pytest_ds_peft_patch.plugin import default_config
+
+
+class Witness(NamedTuple):
+    test: Callable
+    arguments: list
+    symptom: str  # a pattern for the ranks' tracebacks, or for their stacks if they hang
+
+
+WITNESSES = {
+    "embedding_forward": Witness(test_embedding.test_few_ids_move_rows_and_many_move_the_table, [], "SYMPTOM"),
+    "embedding_from_pretrained": Witness(test_embedding.test_from_pretrained, [True, True], "SYMPTOM"),
+    "engineless_forward": Witness(test_engineless.test_forward, ["llama"], "SYMPTOM"),
+    "engine_tracking": Witness(test_merge.test_merged_model_trains_under_a_new_engine, [], "SYMPTOM"),
+    "generate": Witness(test_engineless.test_generate_to_different_lengths_and_alone, [False], "SYMPTOM"),
+    "gather_context": Witness(test_gathered.test_nesting_in_any_order, [], "SYMPTOM"),
+    "gather_wait": Witness(test_gathered.test_gather_of_several_parameters_is_complete, [], "SYMPTOM"),
+    "linear_bias": Witness(test_tuners.test_life_cycle, ["LORA, base biases"], "SYMPTOM"),
+    "lockstep": Witness(test_lockstep.test_random_call_patterns_train_as_one_process, [0], "SYMPTOM"),
+    "serve_peers": Witness(test_saving.test_one_rank_saves_a_merged_model, ["destroying the group"], "SYMPTOM"),
+    "load_state_dict": Witness(test_loading.test_load_state_dict, [], "SYMPTOM"),
+    "dtype_cast": Witness(test_loading.test_cast_and_count, [], "SYMPTOM"),
+    "num_parameters": Witness(test_loading.test_cast_and_count, [], "SYMPTOM"),
+    "deepcopy": Witness(test_loading.test_deepcopy_is_independent_and_partitioned, [0], "SYMPTOM"),
+    "load_adapter": Witness(test_loading.test_transformers_own_adapter_support, [{}], "SYMPTOM"),
+    "model_save": Witness(test_saving.test_whole_model_is_saved_as_transformers_saves_it, [tiny.gpt2], "SYMPTOM"),
+    "trainer_save": Witness(test_trainer.test_merged_model_reloads, [], "SYMPTOM"),
+    "peft_create": Witness(test_merge.test_fresh_adapter_that_differs_by_rank_merges_as_rank_zeros, [True], "SYMPTOM"),
+    "peft_edit": Witness(test_loading.test_hotswap, [], "SYMPTOM"),
+    "peft_merge": Witness(test_merge.test_merge_train_on_and_save, [{}], "SYMPTOM"),
+    "peft_save": Witness(test_saving.test_failed_save_leaves_the_earlier_one_and_fails_on_all_ranks, [], "SYMPTOM"),
+    "peft_state_dict": Witness(test_saving.test_classification_head, [], "SYMPTOM"),
+    "diffusers_load": Witness(test_architectures.test_diffusers_loads_and_saves_partitioned, [{}], "SYMPTOM"),
+    "easyanimate": Witness(test_architectures.test_lora_network_of_the_original_repository, [], "SYMPTOM"),
+    "single_rank": Witness(test_launchers.test_trainer_without_a_launcher, [], "SYMPTOM"),
+}
+FOR_ONE_STACK = {"gather_wait": True, "linear_bias": True, "load_adapter": False}  # whether that is the old one
+
+
+def test_every_patch_has_a_witness():
+    assert WITNESSES.keys() == ds_peft_patch.status().keys()
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in WITNESSES if FOR_ONE_STACK.get(name, tiny.OLD_STACK) == tiny.OLD_STACK]
+)
+def test_witness_needs_the_patch(tmp_path, name):
+    witness = WITNESSES[name]
+
+    def outcome(skipped, timeout):
+        def run():
+            ds_peft_patch.disable()
+            os.environ["DS_PEFT_PATCH_SKIP"] = skipped
+            ds_peft_patch.enable()
+            witness.test(Job(default_config(), folder), *witness.arguments)
+
+        (folder := tmp_path / (skipped or "on")).mkdir()
+        return launcher.run_forked(run, 1 if name == "single_rank" else 2, timeout, grace=0.3)
+
+    if deepspeed.get_accelerator().device_name() != "cpu":
+        pytest.skip("forks its own ranks")
+    with_it = outcome("", 120)
+    assert with_it.ok, with_it.report()
+    without = outcome(name, 12)
+    assert re.search(witness.symptom, without.report(), re.DOTALL), without.report()

@@ -1,0 +1,113 @@
+"""What cannot be served becomes an error that says who, where and what to do."""
+
+import os
+import signal
+from unittest import mock
+
+import pytest
+import tiny
+import torch.distributed as dist
+from harness import await_file, saved
+
+import ds_peft_patch
+import ds_peft_patch_launcher as launcher
+from ds_peft_patch import PeerError, RankMismatchError
+from ds_peft_patch.ranks import transport
+from ds_peft_patch.weights import transfer
+
+
+@pytest.mark.zero3(world_size=3)
+@pytest.mark.parametrize("lockstep", ["0", "1"])
+def test_write_by_one_rank(job, lockstep, monkeypatch):
+    monkeypatch.setenv("DS_PEFT_PATCH_LOCKSTEP", lockstep)
+    plain, model, _ = job.trained()
+    elsewhere = r" \(test_faults.py:\d+\) but ranks 1, 2 are in dist.barrier \(test_faults.py:\d+\).\n.*on every rank"
+    if job.rank == 0:
+        with pytest.raises(RankMismatchError, match="rank 0 is merging the adapter of LlamaForCausalLM" + elsewhere):
+            model.merge_and_unload()
+        with pytest.raises(RankMismatchError, match="rank 0 is loading .*embed_tokens.weight" + elsewhere):
+            model.load_state_dict(plain.state_dict())
+    dist.barrier()
+    job.same_weights(model.merge_and_unload(), plain.merge_and_unload())
+
+
+@pytest.mark.zero3(world_size=2)
+def test_write_gives_up_on_an_idle_rank_after_the_timeout(job, monkeypatch):
+    model = tiny.lora(job.pair()[1])
+    monkeypatch.setenv("DS_PEFT_PATCH_TIMEOUT", "0.5")
+    if job.rank == 0:
+        with pytest.raises(RankMismatchError, match="after DS_PEFT_PATCH_TIMEOUT seconds rank 1 is elsewhere"):
+            model.merge_adapter()
+        (job.folder / "done").touch()
+    await_file(job.folder / "done")
+
+
+@pytest.mark.zero3(world_size=2)
+def test_unequal_numbers_of_backward_calls(job, monkeypatch):
+    monkeypatch.setenv("DS_PEFT_PATCH_LOCKSTEP", "1")
+    _, _, engine = job.trained()
+    with pytest.raises(RankMismatchError, match=r"(?s)end of backward \(harness.py:\d+\).*as many batches"):
+        job.train(engine, steps=1 + job.rank)
+        dist.barrier()
+
+
+@pytest.mark.parametrize("operation", ["gather", "merge", "save"])
+@pytest.mark.parametrize(("ranks", "victim"), [(2, 0), (3, 2)])
+def test_rank_killed_midway(job, operation, ranks, victim):
+    def run():
+        _, model, _ = job.trained()
+        model.save_pretrained(job.folder / "adapter")
+        (job.folder / f"before{job.rank}").write_bytes((job.folder / "adapter/adapter_model.safetensors").read_bytes())
+        dist.barrier()
+        if job.rank == victim:
+            mock.patch.object(transfer, "all_gather", lambda *_: os.kill(os.getpid(), signal.SIGKILL)).start()
+        with pytest.raises(PeerError, match=rf"rank {victim} died or exited.* \(test_faults.py:\d+\)"):
+            {
+                "gather": lambda: ds_peft_patch.full_state_dict(model),
+                "merge": model.merge_and_unload,
+                "save": lambda: model.save_pretrained(job.folder / "adapter"),
+            }[operation]()
+
+    if tiny.device() != "cpu":
+        pytest.skip("forks its own ranks")
+    outcome = launcher.run_forked(run, ranks, timeout=60, grace=20)
+    assert [r.status for r in outcome.ranks] == ["died" if r == victim else "ok" for r in range(ranks)], (
+        outcome.report()
+    )
+    assert (job.folder / "adapter/adapter_model.safetensors").read_bytes() == (job.folder / "before0").read_bytes()
+    assert saved(job.folder / "adapter")
+
+
+@pytest.mark.zero3(world_size=2)
+def test_lone_call_after_a_late_import_gives_up(job, monkeypatch):
+    with ds_peft_patch.disabled():
+        _, model = job.pair()
+    monkeypatch.setenv("DS_PEFT_PATCH_TIMEOUT", "0.5")
+    if job.rank == 0:
+        with (
+            pytest.warns(ds_peft_patch.PatchWarning, match="0.25 s for rank 1"),
+            pytest.raises(RankMismatchError, match=r"0.5 s for rank 1.\nImport ds_peft_patch on every rank"),
+        ):
+            model(tiny.ids())
+    dist.barrier()
+
+
+@pytest.mark.zero3(world_size=2)
+def test_rank_that_is_slow_to_connect_is_waited_for(job):
+    with ds_peft_patch.disabled():
+        plain, model = job.pair()
+    warned = job.folder / "warned"
+    if job.rank == 1:
+        await_file(warned)
+    with mock.patch.object(transport, "_SUSPICION", 0.1), mock.patch.object(transport, "warn_once", warned.write_text):
+        job.same(model(tiny.ids()).logits, plain(tiny.ids()).logits)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_without_a_side_group_ranks_that_agree_still_work(job):
+    with (
+        mock.patch.object(dist, "ProcessGroupGloo", side_effect=RuntimeError("no route")),
+        pytest.warns(ds_peft_patch.PatchWarning, match="GLOO_SOCKET_IFNAME"),
+    ):
+        plain, model, _ = job.trained()
+    job.same_weights(model.merge_and_unload(), plain.merge_and_unload())
