@@ -26,7 +26,11 @@ import deepspeed  # noqa: E402
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 
-from benchmarks import jobs, measure, report  # noqa: E402
+from benchmarks import jobs, measure, report, tensor_jobs  # noqa: E402
+
+# lockstep is last: once on, it stays on for the process group.
+_GROUPS = [jobs.lookup, jobs.adapter, jobs.frozen, jobs.save, tensor_jobs.tensors, tensor_jobs.interception]
+GROUPS = {group.__name__: group for group in [*_GROUPS, jobs.idle, jobs.step, jobs.lockstep]}
 
 
 @contextlib.contextmanager
@@ -68,7 +72,7 @@ def run_rank(options: argparse.Namespace, progress: TextIO) -> list[dict[str, An
         return compare(job, options.repeats, 1e-5 if options.dtype == "float32" else 1e-2)
 
     rows: list[dict[str, Any]] = []
-    for name, group in jobs.GROUPS.items():
+    for name, group in GROUPS.items():
         if name in options.jobs:
             rows += map(announce_and_compare, group(bench))
         gc.collect()
@@ -82,7 +86,7 @@ def main() -> None:
     parser.add_argument("--lora-rank", type=int, default=16)
     parser.add_argument("--ranks", type=int, default=2, help="ignored under torchrun")
     parser.add_argument("--repeats", type=int, default=7, help="noisy jobs run up to 5 times as often; 0: each once")
-    parser.add_argument("--jobs", nargs="+", choices=jobs.GROUPS, default=list(jobs.GROUPS))
+    parser.add_argument("--jobs", nargs="+", choices=GROUPS, default=list(GROUPS))
     parser.add_argument("--json", type=Path, help="write the results, with versions and hardware")
     parser.add_argument("--chart", type=Path, help="write a chart, such as chart.svg")
     options = parser.parse_args()

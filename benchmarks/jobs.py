@@ -272,7 +272,3 @@ def idle(bench: Bench) -> Iterator[Job]:
     yield Job(
         f"python -c 'import {ds_peft_patch.__name__}'", "import wrapt", importing("ds_peft_patch"), importing("wrapt")
     )
-
-
-# lockstep is last: once on, it stays on for the process group.
-GROUPS = {group.__name__: group for group in (lookup, adapter, frozen, save, idle, step, lockstep)}

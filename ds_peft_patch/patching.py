@@ -68,6 +68,8 @@ class Patch:
             def install(loaded: ModuleType) -> AbstractContextManager[object]:
                 if optional and not _exists(loaded, path):
                     return nullcontext()
+                if not subclasses and not _exists(loaded, path):
+                    raise AttributeError(f"it has no {path}")  # Python words it differently during the import.
                 owner, attribute = _locate(loaded, path)
                 if subclasses:
                     assert isinstance(owner, type)
@@ -148,6 +150,8 @@ class Ledger:
         if obstacle := self._obstacle(patch):
             through = f"needs {obstacle.through}, but " if obstacle.through else ""
             return PatchStatus(obstacle.state, through + obstacle.cause)
+        if not patch.changes and patch.needs:
+            return self._status(patch.needs[0])._replace(reason=f"{patch.needs[0].name} does its work")
         done = dict.fromkeys(change.module for change in patch.changes if change in self._in_force)
         rest = [change for change in patch.changes if change not in self._in_force]
         waiting = dict.fromkeys(change.module for change in rest if not self._unsupported(change.library))

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from multiprocessing.util import Finalize
 
-    from torch import Event, nn
+    from torch import Event, Tensor, nn
     from torch.distributed import ProcessGroup
+    from torch.multiprocessing.reductions import StorageWeakRef
 
     from ds_peft_patch.adapters.merge import MergeJob
     from ds_peft_patch.engine.tracking import Engine
@@ -31,7 +32,9 @@ class ThreadState(threading.local):
         self.held_storages: dict[int, list[ShardedParam]] = {}  # the weights that those frames hold, by storage
         self.merge: MergeJob | None = None
         self.converting = False  # inside Module._apply
-        self.resuming = False  # inside DeepSpeed's load of its own checkpoint
+        self.sees_placeholders = False  # inside code that is written for them
+        # For each open GatheredParameters with a modifier_rank, the other weights that this rank alone has changed.
+        self.deferred: list[list[ShardedParam]] = []
 
 
 class Runtime:
@@ -47,6 +50,12 @@ class Runtime:
 
         self.weights: weakref.WeakValueDictionary[int, ShardedParam] = weakref.WeakValueDictionary()
         self.cast_weights: weakref.WeakSet[ShardedParam] = weakref.WeakSet()  # cast out of their optimizer slots
+        self.intercept: Callable[[ShardedParam], object] | None = None  # makes a new weight answer for the whole
+        self.exposed: dict[ShardedParam, tuple[Tensor, int]] = {}  # whole copies behind raw pointers, and checksums
+        self.addresses: dict[ShardedParam, Tensor] = {}  # untouched memory, for code that only compares pointers
+        # By purpose: whole copies that may still be alive, each with the generation in which it was made.
+        self.recent: dict[str, MutableMapping[ShardedParam, tuple[int, StorageWeakRef]]] = {}
+        self.generation = 0  # counts writes to shards, so that a whole copy can be known to be current
         self.last_write: Event | None = None  # on a GPU, the event after which the shards hold the latest write
 
         self.engines: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Engine]] = weakref.WeakKeyDictionary()
@@ -75,6 +84,14 @@ class Runtime:
         self.altered.clear()
         for weight in list(self.weights.values()):
             weight.remove_guard()
+
+    def restore_weights(self) -> None:
+        self.exposed.clear()
+        self.addresses.clear()
+        self.recent.clear()
+        for weight in list(self.weights.values()):
+            if weight.interceptor is not None:
+                weight.interceptor.uninstall()
 
     def end_job(self, *, failed: bool) -> None:
         """Serve the other ranks until they have finished too, unless this one has failed. Then close."""

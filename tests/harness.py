@@ -71,10 +71,12 @@ class Job:
         """The same for any module."""
         torch.manual_seed(0)
         plain = build().to(tiny.device(), self.dtype)
-        model = copy.deepcopy(plain)
+        return plain, self.partition(copy.deepcopy(plain))
+
+    def partition(self, model):
         deepspeed.zero.Init(module=model, config_dict_or_path=self.config)
         assert all(hasattr(param, "ds_id") for param in model.parameters())
-        return plain, model
+        return model
 
     def engine(self, model, lr=0.1):
         optimizer = torch.optim.SGD([param for param in model.parameters() if param.requires_grad], lr=lr)
@@ -133,7 +135,8 @@ def same(got, want, tolerance=2e-5):
 
 
 def gathered_names(model):
-    return [name for name, param in model.named_parameters() if hasattr(param, "ds_id") and param.numel()]
+    with torch._C.DisableTorchFunctionSubclass():  # what is really held, whatever the weight reports
+        return [name for name, param in model.named_parameters() if hasattr(param, "ds_id") and param.numel()]
 
 
 def saved(folder):

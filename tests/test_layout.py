@@ -10,8 +10,8 @@ PACKAGE = Path(__file__).parents[1] / "ds_peft_patch"
 FILES = {str(path.relative_to(PACKAGE)): ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
 PARTS = [
     *["lazy", "errors", "settings", "versions", "wrapping", "patching", "runtime", "architectures", "ranks", "weights"],
-    *["runner", "engine", "adapters", "saving", "libraries", "patches", "activation", "api", "__init__", "cli"],
-    "__main__",
+    *["tensors", "runner", "engine", "adapters", "saving", "libraries", "patches", "activation", "api", "__init__"],
+    *["cli", "__main__"],
 ]
 
 

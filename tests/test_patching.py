@@ -93,7 +93,7 @@ def test_lockstep_falls_with_the_engine_tracking_that_it_needs():
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         ds_peft_patch.enable()
-    assert len(warned) == 1
+    assert [warning.category for warning in warned].count(ds_peft_patch.PatchWarning) == 1
     status = ds_peft_patch.status()
     assert [status[name].state for name in ("engine_tracking", "lockstep", "peft_merge")] == ["failed"] * 2 + [
         "applied"

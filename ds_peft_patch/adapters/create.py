@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from peft import LoraConfig
@@ -14,7 +13,7 @@ from ds_peft_patch.adapters import state
 from ds_peft_patch.engine import tracking
 from ds_peft_patch.errors import UnsupportedError
 from ds_peft_patch.weights import construction, convert, gather, write
-from ds_peft_patch.weights.param import first_sharded, sharded, sharded_in
+from ds_peft_patch.weights.param import first_sharded, seeing_placeholders, sharded, sharded_in
 from ds_peft_patch.wrapping import Call, T, replaced
 
 if TYPE_CHECKING:
@@ -56,12 +55,6 @@ def adapt_layer(call: Call[T], config: PeftConfig, target: nn.Module) -> T:
         return call()
 
 
-def combine(call: Call[T], tuner: BaseTuner, names: Sequence[str]) -> T:
-    """`add_weighted_adapter`. The new adapter is ordinary until an engine takes it."""
-    with gather.held(sharded_in(state.adapter_members(tuner, names)), "combining adapters"):
-        return call()
-
-
 def upcast(call: Call[None], tuner: BaseTuner, name: str) -> None:
     """PEFT's upcast of an adapter to fp32, which would cast only placeholders or replace them by empty parameters."""
     members = set(sharded_in(state.adapter_members(tuner, [name])))
@@ -71,7 +64,8 @@ def upcast(call: Call[None], tuner: BaseTuner, name: str) -> None:
         for key, param in module._parameters.items()
         if (weight := sharded(param)) and weight in members
     ]
-    call()
+    with seeing_placeholders():
+        call()
     wider = {}
     for module, key, weight, dtype in slots:
         wanted = module._parameters.get(key).dtype

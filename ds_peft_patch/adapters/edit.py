@@ -15,11 +15,10 @@ from ds_peft_patch.weights.param import sharded, sharded_in
 from ds_peft_patch.wrapping import Call, T, wrapped
 
 
-def rewrite(call: Call[T], model: nn.Module) -> T:
-    """The call writes into the adapters of `model`, or into `model` itself if that is a prompt encoder."""
-    members = state.adapter_members(model, model.peft_config) if hasattr(model, "peft_config") else model
+def hotswap(call: Call[T], model: nn.Module) -> T:
+    members = state.adapter_members(model, getattr(model, "peft_config", ()))
     with (
-        write.editing(sharded_in(members), f"changing the adapter in {call.function.__name__}"),
+        write.editing(sharded_in(members), "hot-swapping the adapter"),
         wrapped(torch.utils, "swap_tensors", _keep_marks),
     ):
         return call()
@@ -39,7 +38,6 @@ def project(call: Call[T], module: nn.Module) -> T:
 
 
 def _keep_marks(swap: Callable[[Tensor, Tensor], None], param: Tensor, value: Tensor) -> None:
-    """Hot-swapping swaps whole tensors, and DeepSpeed's attributes would go with them."""
     if weight := sharded(param):
         weight.data = value.detach().to(weight.data)
     else:

@@ -18,7 +18,14 @@ from torch import Tensor, nn
 from ds_peft_patch.adapters import create
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import gather, transfer, write
-from ds_peft_patch.weights.param import ShardedParam, first_sharded, modules_under, sharded, sharded_in
+from ds_peft_patch.weights.param import (
+    ShardedParam,
+    first_sharded,
+    modules_under,
+    seeing_placeholders,
+    sharded,
+    sharded_in,
+)
 from ds_peft_patch.weights.product import add_product
 from ds_peft_patch.wrapping import Call, T, replaced
 
@@ -117,8 +124,8 @@ def _job(
 
 
 def merge_model(call: Call[T], tuner: BaseTuner) -> T:
-    with _job(tuner.model, "merging", call.get("adapter_names"), bool(call.get("safe_merge"))):
-        model = call()
+    with _job(tuner.model, "merging", call.get("adapter_names"), bool(call.get("safe_merge"))), seeing_placeholders():
+        model = call()  # PEFT compares the data_ptr() of the head and the embedding, which would gather both.
     _correct_tying(model)
     return model
 
@@ -157,7 +164,7 @@ def plain_lora_weight(layer: BaseTunerLayer) -> ShardedParam | None:
     if getattr(layer, "lora_variant", None) or any(layer.use_dora.values()) or any(layer.lora_bias.values()):
         return None
     weight = sharded(layer.get_base_layer()._parameters.get("weight"))
-    if not weight or type(weight.param) is not nn.Parameter or not weight.is_plain or weight.stored_by_context:
+    if not weight or weight.kind is not nn.Parameter or not weight.is_plain or weight.stored_by_context:
         return None
     return weight if len(weight.shape) == 2 and weight.dtype == weight.padded_shard.dtype else None
 

@@ -5,6 +5,6 @@ from typing import TYPE_CHECKING
 from ds_peft_patch.lazy import submodules_of
 
 if TYPE_CHECKING:
-    from ds_peft_patch.engine import calls, compat, copies, gradients, launch, lifecycle, lockstep, tracking
+    from ds_peft_patch.engine import calls, compat, copies, gradients, launch, lifecycle, lockstep, outside, tracking
 else:
     __getattr__ = submodules_of(__name__)

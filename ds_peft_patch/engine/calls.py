@@ -12,6 +12,7 @@ from torch import nn
 from ds_peft_patch.engine import hooks
 from ds_peft_patch.engine.tracking import Engine, engine_of
 from ds_peft_patch.runtime import runtime
+from ds_peft_patch.tensors import pointers
 from ds_peft_patch.weights import gather, transfer
 from ds_peft_patch.weights.param import first_sharded
 from ds_peft_patch.wrapping import replaced
@@ -39,6 +40,7 @@ def _call_impl(module: nn.Module, /, *args: object, **kwargs: object) -> object:
     with ExitStack() as stack:
         stack.enter_context(replaced(engine, "running", True))
         engine.absorb_additions()
+        pointers.expire()
         if not torch.is_grad_enabled() and not engine.lockstep and not _everyone_runs(module):
             stack.enter_context(hooks.bypassed(module))  # An uneven evaluation: the engine's gathers need all ranks.
         elif not getattr(module._parameters, "_in_forward", True):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ds_peft_patch.errors import warn_once
 from ds_peft_patch.ranks.channel import Channel
 from ds_peft_patch.weights.device import compute_device
+from ds_peft_patch.weights.param import raw
 from ds_peft_patch.wrapping import T
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class GradientQueue:
         while not self._flush(_DONE if self._has_graph else _DONE_WITHOUT_GRAPH):
             pass
         with self.channel.agreed():
-            if self._overwrites_at_first and self._optimizer.offload_optimizer:
+            if _overwrites_at_first(self._optimizer) and self._optimizer.offload_optimizer:
                 # There, only what is reduced in the last backward reaches the CPU; the rest would be a stale gradient.
                 self._reduce(sorted(set(self._trained) - self._reduced))
             self._reduced.clear()
@@ -73,14 +74,13 @@ class GradientQueue:
         with self.channel.agreed():
             return step()
 
-    @property
-    def _overwrites_at_first(self) -> bool:
-        return not hasattr(self._optimizer, "_fill_missing_grad_partitions")  # 0.16
-
     def _take(self, param: nn.Parameter) -> None:
-        grad, param.grad = param.grad, None
-        if grad is None or grad.numel() != param.ds_numel:
-            return
+        with raw():
+            grad, param.grad = param.grad, None
+        if grad is not None and grad.numel() == param.ds_numel:
+            self.put(param, grad)
+
+    def put(self, param: nn.Parameter, grad: Tensor) -> None:
         if param.ds_id in self._waiting:
             self._waiting[param.ds_id].add_(grad)
         else:
@@ -104,23 +104,41 @@ class GradientQueue:
             self._reduce(sorted({ds_id for ids in reply.notes.values() for ds_id in ids}))
         return _MORE not in reply.amounts
 
-    @torch.no_grad()
     def _reduce(self, ids: list[int]) -> None:
-        optimizer = self._optimizer
-        if self._overwrites_at_first and optimizer.micro_step_id == 0:
-            # A window's first backward overwrites where later ones add, but a parameter may be reduced twice or never.
-            optimizer.grad_partitions_flat_buffer.zero_()
-            optimizer.micro_step_id = 1
+        accumulate_from_zero(self._optimizer)
         for ds_id in ids:
             param = self._trained[ds_id]
             grad = self._waiting.pop(ds_id, None)
             if grad is None:
                 grad = param.new_zeros(param.ds_shape, device=compute_device())
             self._take(param)
-            param.grad = torch.empty_like(param)  # torch refuses a full-size .grad on a placeholder, but not this.
-            param.grad.data = grad
-            optimizer.reduce_independent_p_g_buckets_and_remove_grads(param)
+            add_to_bucket(self._optimizer, param, grad)
         self._reduced.update(ids)
         self._elements = sum(grad.numel() for grad in self._waiting.values())
-        for arguments in [(dtype,) for dtype in sorted(getattr(optimizer, "ipg_buckets", ()), key=str)] or [()]:
-            getattr(optimizer, _REDUCE)(*arguments)
+        reduce_buckets(self._optimizer)
+
+
+def accumulate_from_zero(optimizer: DeepSpeedZeroOptimizer_Stage3) -> None:
+    """On 0.16 a window's first backward overwrites where later ones add. Call this before its first reduction if a
+    parameter may be reduced twice or never."""
+    if _overwrites_at_first(optimizer) and optimizer.micro_step_id == 0:
+        optimizer.grad_partitions_flat_buffer.zero_()
+        optimizer.micro_step_id = 1
+
+
+@torch.no_grad()
+def add_to_bucket(optimizer: DeepSpeedZeroOptimizer_Stage3, param: nn.Parameter, grad: Tensor) -> None:
+    with raw():
+        param.grad = torch.empty_like(param)  # torch refuses a full-size .grad on a placeholder, but not this.
+        param.grad.data = grad
+        optimizer.reduce_independent_p_g_buckets_and_remove_grads(param)
+
+
+@torch.no_grad()
+def reduce_buckets(optimizer: DeepSpeedZeroOptimizer_Stage3) -> None:
+    for arguments in [(dtype,) for dtype in sorted(getattr(optimizer, "ipg_buckets", ()), key=str)] or [()]:
+        getattr(optimizer, _REDUCE)(*arguments)
+
+
+def _overwrites_at_first(optimizer: DeepSpeedZeroOptimizer_Stage3) -> bool:
+    return not hasattr(optimizer, "_fill_missing_grad_partitions")

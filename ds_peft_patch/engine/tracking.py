@@ -6,7 +6,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, TypeAlias
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ds_peft_patch.engine import hooks
 from ds_peft_patch.engine.gradients import GradientQueue
@@ -36,6 +37,8 @@ class Engine:
         self.lockstep: GradientQueue | None = None  # if ranks may diverge
         self.changed = False  # whether modules or parameters may have been added since it was hooked
         self.running = False
+        self.used_outside = False  # whether a trainable weight has ever been read outside its module
+        self.outside: dict[ShardedParam, Tensor] = {}  # gradients from uses of weights outside their modules
         offload._zero_patch = self
         self._own(self.root.modules())
 
@@ -45,6 +48,12 @@ class Engine:
             handle.wait()
             if not accelerator().is_synchronized_device():
                 accelerator().synchronize()
+
+    def add_gradient(self, weight: ShardedParam, grad: Tensor) -> None:
+        if weight in self.outside:
+            self.outside[weight].add_(grad.detach())
+        elif weight.optimizer:
+            self.outside[weight] = grad.detach().clone(memory_format=torch.contiguous_format)
 
     def absorb_additions(self) -> None:
         """Partition and hook what was added after `deepspeed.initialize`, such as a second adapter."""

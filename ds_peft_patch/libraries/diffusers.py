@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING
 
 import torch
@@ -26,6 +27,11 @@ def save(call: Call[None], model: ModelMixin, folder: str, is_main_process: bool
 
     state, uploads = model.state_dict(keep_vars=True), call.get("push_to_hub")
     return Save(folder, write, state, part_size=part_size, willing=is_main_process, uploads=uploads).run()
+
+
+def with_deepspeed_imported(call: Call[T]) -> T:
+    with replaced(sys.modules["diffusers.training_utils"], "deepspeed", sys.modules.get("deepspeed")):
+        return call()
 
 
 def load(call: Call[T], cls: type[ModelMixin]) -> T:

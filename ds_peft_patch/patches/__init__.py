@@ -3,4 +3,4 @@
 Importing them imports nothing heavy.
 """
 
-from ds_peft_patch.patches import deepspeed, diffusers, distributed, easyanimate, peft, torch, transformers
+from ds_peft_patch.patches import deepspeed, diffusers, distributed, peft, safetensors, torch, transformers

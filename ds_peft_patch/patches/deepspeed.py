@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ds_peft_patch import engine, weights
+from ds_peft_patch import engine, tensors, weights
 from ds_peft_patch.patches import names
 from ds_peft_patch.wrapping import Call, T
 
@@ -56,12 +56,6 @@ def wait_for_every_transfer(call: Call[None], param_list: list[nn.Parameter]) ->
 def train_bias_of_frozen_weight(_: ModuleType) -> AbstractContextManager[None]:
     """0.16 crashes on it in backward."""
     return engine.compat.training_biases()
-
-
-@names.LOAD_STATE_DICT.wraps(f"{_ENGINE}.load_module_state_dict")
-def resume_as_usual(call: Call[T]) -> T:
-    """The placeholders in DeepSpeed's own checkpoints are no mistake."""
-    return weights.loading.resume(call)
 
 
 @names.SERVE_PEERS.wraps(f"{_INIT}._zero_init_param")
@@ -180,3 +174,67 @@ def step_together(call: Call[T], optimizer: Optimizer, /) -> T:
 def backward_without_graph(call: Call[T], deepspeed: DeepSpeedEngine, /, loss: Tensor) -> T:
     """This rank may have skipped every trainable module."""
     return engine.lockstep.backward(call, deepspeed, loss)
+
+
+@names.TRUE_WEIGHTS.installs("deepspeed")
+def answer_for_whole_weights(_: ModuleType) -> AbstractContextManager[None]:
+    """Any line that touches a released weight would see an empty tensor."""
+    return tensors.intercept.intercepting()
+
+
+@names.TRUE_WEIGHTS.wraps(f"{_INIT}._zero_init_param")
+def intercept_new_weight(call: Call[None], param: nn.Parameter) -> None:
+    """Its parent's constructor may be about to initialize it."""
+    tensors.intercept.after_partitioning(call, param)
+
+
+@names.TRUE_WEIGHTS.wraps(f"{_INIT}._all_gather")
+def notice_gather_by_hand(call: Call[T], param_list: list[nn.Parameter]) -> T:
+    """After `param.all_gather()`, code expects an ordinary parameter."""
+    return tensors.intercept.after_gather(call, param_list)
+
+
+@names.TRUE_WEIGHTS.wraps(f"{_INIT}._partition")
+def notice_release(call: Call[None], param_list: list[nn.Parameter], has_been_updated: bool) -> None:
+    """It drops what was written to the gathered copy."""
+    tensors.intercept.around_release(call, param_list, has_been_updated)
+
+
+@names.TRUE_WEIGHTS.wraps(f"{_COORDINATOR}.PartitionedParameterCoordinator.fetch_sub_module")
+@names.TRUE_WEIGHTS.wraps(f"{_COORDINATOR}.PartitionedParameterCoordinator.release_sub_module")
+@names.TRUE_WEIGHTS.wraps(f"{_COORDINATOR}.PartitionedParameterCoordinator.release_and_reset_all")
+@names.TRUE_WEIGHTS.wraps(f"{_OPTIMIZER}.reduce_ready_partitions_and_remove_grads")
+def keep_the_step_fast(call: Call[T]) -> T:
+    """These touch every parameter many times in a step."""
+    return tensors.intercept.unwatched(call)
+
+
+@names.TRUE_WEIGHTS.wraps(f"{_ENGINE}.module_state_dict")
+@names.TRUE_WEIGHTS.wraps(f"{_ENGINE}.load_module_state_dict")
+def checkpoint_placeholders(call: Call[T]) -> T:
+    """DeepSpeed's checkpoints hold placeholders on purpose, also where a model has a `state_dict` of its own."""
+    return tensors.intercept.with_placeholders(call)
+
+
+@names.TRUE_WEIGHTS.wraps(f"{_ENGINE}.backward")
+def expect_outside_gradients(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
+    """A weight that is also used outside its module is reduced twice."""
+    return engine.outside.around_backward(call, deepspeed)
+
+
+@names.TRUE_WEIGHTS.wraps(f"{_OPTIMIZER}.independent_gradient_partition_epilogue")
+def reduce_outside_gradients(call: Call[T], optimizer: Optimizer, /) -> T:
+    """DeepSpeed's hooks have not seen them."""
+    return engine.outside.finish_backward(call, optimizer)
+
+
+@names.TRUE_WEIGHTS.wraps(f"{_OPTIMIZER}.step")
+def settle_before_step(call: Call[T], optimizer: Optimizer, /) -> T:
+    """Writes and gradients that are still on their way would miss it."""
+    return engine.outside.before_step(call, optimizer)
+
+
+@names.TRUE_WEIGHTS.wraps(f"{_OPTIMIZER}.zero_grad")
+def drop_outside_gradients(call: Call[T], optimizer: Optimizer, /) -> T:
+    """They would leak into the next batch."""
+    return engine.outside.zero_grad(call, optimizer)

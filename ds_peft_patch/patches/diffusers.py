@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ds_peft_patch import libraries, weights
+from ds_peft_patch import libraries
 from ds_peft_patch.patches import names
 from ds_peft_patch.wrapping import Call, T
 
@@ -20,16 +20,10 @@ def load_inside_init(call: Call[T], cls: type[ModelMixin], /) -> T:
     return libraries.diffusers.load(call, cls)
 
 
-@names.DIFFUSERS_LOAD.wraps(f"{_MODEL}._load_pretrained_model")
-def compare_true_shapes(call: Call[T], model: ModelMixin) -> T:
-    """Every tensor in the file would differ from its placeholder."""
-    return weights.gather.with_true_shapes(call, model)
-
-
-@names.NUM_PARAMETERS.wraps(f"{_MODEL}.num_parameters")
-def count_whole_parameters(call: Call[int], model: ModelMixin, /) -> int:
-    """It would count the placeholders."""
-    return weights.gather.with_true_shapes(call, model)
+@names.TRUE_WEIGHTS.wraps("diffusers.training_utils:EMAModel.step")
+def step_moving_average(call: Call[None]) -> None:
+    """It uses `deepspeed`, which it has imported only if a ZeRO-3 config was live before diffusers was imported."""
+    libraries.diffusers.with_deepspeed_imported(call)
 
 
 @names.MODEL_SAVE.wraps(f"{_MODEL}.save_pretrained")

@@ -13,8 +13,9 @@ LOCKSTEP = ledger.declare("lockstep", needs=(ENGINE_TRACKING, SERVE_PEERS))
 
 EMBEDDING_FORWARD = ledger.declare("embedding_forward")
 EMBEDDING_FROM_PRETRAINED = ledger.declare("embedding_from_pretrained")
-LOAD_STATE_DICT = ledger.declare("load_state_dict")
 DTYPE_CAST = ledger.declare("dtype_cast", needs=(ENGINE_TRACKING,))
+TRUE_WEIGHTS = ledger.declare("true_weights", needs=(ENGINE_TRACKING,))
+LOAD_STATE_DICT = ledger.declare("load_state_dict", needs=(TRUE_WEIGHTS,))
 DEEPCOPY = ledger.declare("deepcopy")
 
 PEFT_CREATE = ledger.declare("peft_create", libraries=("peft",))
@@ -23,10 +24,12 @@ PEFT_EDIT = ledger.declare("peft_edit", libraries=("peft",))
 PEFT_STATE_DICT = ledger.declare("peft_state_dict", libraries=("peft",))
 PEFT_SAVE = ledger.declare("peft_save", libraries=("peft",), needs=(PEFT_STATE_DICT,))
 
-NUM_PARAMETERS = ledger.declare("num_parameters")
 MODEL_SAVE = ledger.declare("model_save")
 GENERATE = ledger.declare("generate", libraries=("transformers",), needs=(ENGINELESS_FORWARD,))
 LOAD_ADAPTER = ledger.declare("load_adapter", libraries=("transformers",))
 TRAINER_SAVE = ledger.declare("trainer_save", libraries=("transformers",), needs=(MODEL_SAVE, PEFT_STATE_DICT))
 DIFFUSERS_LOAD = ledger.declare("diffusers_load", libraries=("diffusers",), needs=(LOAD_STATE_DICT,))
-EASYANIMATE = ledger.declare("easyanimate")
+
+# Names from earlier releases, whose work true_weights now does.
+ledger.declare("num_parameters", needs=(TRUE_WEIGHTS,))
+ledger.declare("easyanimate", needs=(TRUE_WEIGHTS,))

@@ -58,18 +58,6 @@ def adapt_layer(call: Call[T], _: BaseTuner, config: PeftConfig, __: str, target
     return adapters.create.adapt_layer(call, config, target)
 
 
-@names.PEFT_CREATE.wraps(f"{_TUNER}._pre_injection_hook", subclasses=_INJECT)
-def size_shared_weights(call: Call[T], _: BaseTuner, model: nn.Module, /) -> T:
-    """VeRA and its kin size their shared matrices by the shapes of all targets. FRoD decomposes their values."""
-    return weights.gather.on_demand(call, model, "creating an adapter")
-
-
-@names.PEFT_CREATE.wraps(f"{_TUNER}.add_weighted_adapter", subclasses=_INJECT)
-def combine_adapters(call: Call[T], tuner: BaseTuner, /) -> T:
-    """It computes on the adapters' weights."""
-    return adapters.create.combine(call, tuner, call.get("adapters"))
-
-
 @names.PEFT_CREATE.wraps(f"{_TUNER}._cast_adapter_dtype", subclasses=_INJECT)
 def upcast_adapter(call: Call[None], tuner: BaseTuner, /, adapter_name: str) -> None:
     """It would cast only the placeholders."""
@@ -100,17 +88,8 @@ def copy_token_rows(call: Call[None], layer: BaseTunerLayer, /) -> None:
 
 @names.PEFT_EDIT.wraps("peft.utils.hotswap:hotswap_adapter_from_state_dict", aliases=True)
 def hotswap(call: Call[T], model: nn.Module) -> T:
-    """It writes into the adapter's tensors directly."""
-    return adapters.edit.rewrite(call, model)
-
-
-@names.PEFT_EDIT.wraps("peft.tuners.cartridge.model:CartridgeEncoder.load_prompt_embeddings")
-@names.PEFT_EDIT.wraps("peft:PrefixEncoder.load_prompt_embeddings", optional=True)
-@names.PEFT_EDIT.wraps(f"{_TUNER}.update_and_allocate", subclasses=_INJECT)
-@names.PEFT_EDIT.wraps(f"{_TUNER}.resize_modules_by_rank_pattern", subclasses=_INJECT)
-def rewrite_adapter(call: Call[T], model: nn.Module, /) -> T:
-    """So do these."""
-    return adapters.edit.rewrite(call, model)
+    """It swaps whole tensors, and DeepSpeed's attributes would go with them."""
+    return adapters.edit.hotswap(call, model)
 
 
 @names.PEFT_EDIT.wraps("peft.tuners.cpt.model:CPTEmbedding.forward")
@@ -128,12 +107,6 @@ def whole_adapter(
 ) -> StateDict:
     """PEFT picks its entries from `state_dict()`, where they are empty."""
     return adapters.state.whole_adapter(call, model, state_dict, adapter_name)
-
-
-@names.PEFT_STATE_DICT.wraps("peft:set_peft_model_state_dict", aliases=True)
-def compare_true_shapes(call: Call[T], model: nn.Module) -> T:
-    """With `ignore_mismatched_sizes`, every tensor would differ from its placeholder and be dropped."""
-    return weights.gather.with_true_shapes(call, model)
 
 
 @names.PEFT_SAVE.wraps("peft:PeftModel.save_pretrained")

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from ds_peft_patch.engine.hooks import ModuleState
-    from ds_peft_patch.weights.gather import StateDict
 
 
 @names.EMBEDDING_FORWARD.installs("torch")
@@ -31,9 +30,9 @@ def share_partitioned_table(call: Call[nn.Embedding], embeddings: Tensor, freeze
 
 
 @names.LOAD_STATE_DICT.wraps("torch:nn.Module._load_from_state_dict")
-def load_into_shards(call: Call[None], module: nn.Module, /, state_dict: StateDict, prefix: str) -> None:
-    """torch compares shapes with the placeholder's, or writes to a gathered copy that is then thrown away."""
-    weights.loading.load(call, module, state_dict, prefix)
+def load_into_shards(call: Call[None], module: nn.Module, /, local_metadata: dict[str, object]) -> None:
+    """With `assign=True`, torch would replace the partitioned parameters."""
+    weights.loading.load(call, module, bool(local_metadata.get("assign_to_params_buffers")))
 
 
 @names.DTYPE_CAST.wraps("torch:nn.Module._apply")

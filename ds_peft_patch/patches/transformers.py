@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ds_peft_patch import engine, libraries, weights
+from ds_peft_patch import engine, libraries
 from ds_peft_patch.patches import names
 from ds_peft_patch.wrapping import Call, T
 
@@ -25,12 +25,6 @@ def trainer_without_launcher(call: Call[None], arguments: TrainingArguments, /) 
 def accelerate_without_launcher(call: Call[None], plugin: DeepSpeedPlugin, /) -> None:
     """The same without Trainer."""
     engine.launch.after_accelerate_plugin(call, plugin)
-
-
-@names.NUM_PARAMETERS.wraps("transformers.modeling_utils:ModuleUtilsMixin.num_parameters")
-def count_whole_parameters(call: Call[int], model: PreTrainedModel, /) -> int:
-    """It would count the placeholders."""
-    return weights.gather.with_true_shapes(call, model)
 
 
 @names.GENERATE.wraps("transformers.generation.utils:GenerationMixin.generate")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import struct
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -38,6 +39,9 @@ class Server(Protocol):
 
     def serve(self, ids: Sequence[int], channel: Channel, via_side_group: bool, keep: set[int]) -> dict[int, Tensor]:
         """Join a gather, and return the values in `keep`."""
+
+    def summarize(self, weight_id: int, statistic: str) -> float:
+        """A number for this rank's shard."""
 
 
 @dataclass
@@ -85,12 +89,22 @@ class Channel:
         self._closed = False
         self._responder: Responder | None = None
 
-    def read(self, what: str, key: object, ids: Sequence[int], *, order: int, amount: int = 0) -> Reply:
+    def read(
+        self, what: str, key: object, ids: Sequence[int], *, order: int, amount: int = 0, patient: bool = False
+    ) -> Reply:
         """Ask for weights. If the reply is `agreed`, all ranks must now gather them in the way that `key` stands for.
 
-        Otherwise it holds at least one of them. Of several reads, the lowest `order` is served first.
+        Otherwise it holds at least one of them. Of several reads, the lowest `order` is served first. A `patient`
+        one waits for a late rank until the timeout.
         """
-        return self._ask(_Request(Kind.READ, what, key, ids, amount=amount, order=order, patience=PATIENCE))
+        patience = None if patient else PATIENCE
+        return self._ask(_Request(Kind.READ, what, key, ids, amount=amount, order=order, patience=patience))
+
+    def summarize(self, what: str, weight_id: int, statistic: str) -> list[float]:
+        """A read of one number from each rank, for which no shard moves."""
+        amount = _to_bits(self._server.summarize(weight_id, statistic))
+        request = _Request(Kind.READ, what, statistic, [weight_id], statistic, amount, weight_id, patience=PATIENCE)
+        return [_from_bits(bits) for bits in self._ask(request).amounts]
 
     def write(
         self,
@@ -252,37 +266,36 @@ class Channel:
 
         notes = dict.fromkeys(alike, request.note)
         notes_differ = len({p.note for p, v in zip(posts, verdicts, strict=True) if v is Verdict.AGREED}) > 1
+        amounts = [post.amount for post in posts]
         values: dict[int, Tensor] = {}
         if notes_differ or served is not None:
             details = transport.share([request.ids if served == self.rank else [], request.note])
             notes = {rank: details[rank][1] for rank in alike}
-            if served is not None:
-                values = self._serve(transport, details[served][0], request, via_side_group=not in_order(posts))
+            ids, statistic = ([], None) if served is None else details[served]
+            if ids and self._can_serve(transport, ids, request):
+                if statistic:
+                    amounts = transport.share(_to_bits(self._server.summarize(ids[0], statistic)))
+                else:
+                    keep = set(ids) & set(request.ids) if request.kind == Kind.READ and not request.note else set()
+                    values = self._server.serve(ids, self, not in_order(posts), keep)
         if Verdict.FAIL in verdicts:
             call, line = describe_main_thread()
             doings = transport.share(f"{request.what or (f'in {call}' if call else 'elsewhere')} ({line})")
             if verdict is Verdict.FAIL:
                 raise self._mismatch(transport, request.kind, doings, alike, impatient)
         if values or served in alike or verdict is not Verdict.WAIT:
-            return Reply(verdict is Verdict.AGREED, notes, [post.amount for post in posts], values)
+            return Reply(verdict is Verdict.AGREED, notes, amounts, values)
         return None
 
-    def _serve(
-        self, transport: Transport, ids: list[int], request: _Request, via_side_group: bool
-    ) -> dict[int, Tensor]:
-        if not ids:
-            return {}
-        keep = set(ids) & set(request.ids) if request.kind == Kind.READ else set()
+    def _can_serve(self, transport: Transport, ids: list[int], request: _Request) -> bool:
         objections = transport.share(self._server.objection(ids))
-        if not any(objections):
-            return self._server.serve(ids, self, via_side_group, keep)
-        if keep:
+        if any(objections) and request.kind == Kind.READ and set(ids) & set(request.ids):
             rank, objection = next((rank, text) for rank, text in enumerate(objections) if text)
             raise UnsupportedError(
                 f"{transport.names([self.rank])} is {request.what} ({describe_main_thread()[1]}) without the other "
                 f"ranks, but on {transport.names([rank])} {objection}.\nMake this call on every rank."
             )
-        return {}
+        return not any(objections)
 
     def _mismatch(
         self, transport: Transport, kind: Kind, doings: list[str], alike: list[int], timed_out: bool
@@ -302,3 +315,11 @@ class Channel:
 
     def _knock(self, transport: Transport) -> None:
         transport.store.set("knock", str(self._round))
+
+
+def _to_bits(number: float) -> int:
+    return struct.unpack("<q", struct.pack("<d", number))[0]
+
+
+def _from_bits(bits: int) -> float:
+    return struct.unpack("<d", struct.pack("<q", bits))[0]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
 from ds_peft_patch.weights import gather, rows
-from ds_peft_patch.weights.param import ShardedParam, has_marks, sharded
+from ds_peft_patch.weights.param import ShardedParam, has_marks, seeing_placeholders, sharded, untracked
 from ds_peft_patch.wrapping import replaced
 
 Forward = Callable[[nn.Embedding, Tensor], Tensor]
@@ -36,19 +36,21 @@ def _forward(module: nn.Embedding, ids: Tensor, original: Forward) -> Tensor:
     if not (table := sharded(module._parameters.get("weight"))):
         return original(module, ids)
     owner, renormalized = type(module).__name__, functools.partial(_renormalized, module)
-    if module.max_norm is not None and not table.gathered_by_user and table.is_plain:
-        rows.update(table, _distinct(table, ids)[0], renormalized)  # max_norm changes the table itself.
-    if table.is_gathered:
+    updates = module.max_norm is not None and not table.gathered_by_user and table.is_plain
+    if updates:  # max_norm changes the table itself, at the rows that any rank looks up.
+        rows.update(table, _distinct(table, ids)[0], renormalized)
+    if table.is_gathered and not updates:
         return original(module, ids)
     learns = table.param.requires_grad and torch.is_grad_enabled()
-    if (learns and table.engine) or not table.is_plain:
-        with gather.held([table], rows.WHAT, stores=None):
+    if table.is_gathered or (learns and table.engine) or not table.is_plain:
+        with gather.held([table], rows.WHAT, stores=None), untracked([table] if updates else []):
             table.guard(owner)
             return original(module, ids)
     distinct, positions = _distinct(table, ids)
     found = rows.lookup(table, distinct)
     output = F.embedding(positions.to(found.device), found if module.max_norm is None else renormalized(found))
-    return _Unreduced.apply(table.param, output, table, owner) if learns else output
+    with seeing_placeholders():
+        return _Unreduced.apply(table.param, output, table, owner) if learns else output
 
 
 class _Unreduced(torch.autograd.Function):

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from ds_peft_patch.architectures import registry
 from ds_peft_patch.runner import backward
 from ds_peft_patch.runtime import runtime
-from ds_peft_patch.weights import gather, transfer
+from ds_peft_patch.tensors import pointers
+from ds_peft_patch.weights import gather, transfer, write
 from ds_peft_patch.weights.param import ShardedParam, sharded, sharded_among
 from ds_peft_patch.wrapping import replaced
 
@@ -43,6 +44,7 @@ class Frame(ExitStack):
         if not all(weight.is_gathered for weight in new):
             transfer.channel_of(new[0]).peers_may_read = True
         self.enter_context(gather.held(new, f"running {self.owner}", stores=None))
+        self.callback(write.keep_changes, [w for w in new if not w.contexts], f"changing a weight inside {self.owner}")
         for weight in new:
             self.weights.add(weight)
             weight.guard(self.owner)
@@ -160,6 +162,8 @@ def _enter(method: Method, module: nn.Module, args: Sequence[object], kwargs: di
     frames = runtime.thread.frames
     if not is_adopted(module) or (frames and frames[-1].module is module):
         return method(module, *args, **kwargs)
+    if not frames:
+        pointers.expire()
     with Frame(module) as frame:
         frame.enter_context(backward.saving_by_reference(outermost=not frames))
         frames.append(frame)

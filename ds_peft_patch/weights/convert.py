@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from ds_peft_patch.errors import UnsupportedError
 from ds_peft_patch.runtime import runtime
-from ds_peft_patch.weights import write
-from ds_peft_patch.weights.param import ShardedParam, sharded_among, sharded_in
+from ds_peft_patch.weights import gather, write
+from ds_peft_patch.weights.param import ShardedParam, seeing_placeholders, sharded_among, sharded_in
 from ds_peft_patch.wrapping import Call, T, replaced
 
 
@@ -22,7 +22,11 @@ def apply(call: Call[T], module: nn.Module, fn: Callable[[Tensor], Tensor], recu
         return call()
     weights = sharded_in(module) if recurse else sharded_among(module._parameters.values())
     weights = [weight for weight in weights if fn(weight.data.new_empty(0)).dtype != weight.dtype]
-    with replaced(runtime.thread, "converting", True), casting(weights, f"casting {type(module).__name__}"):
+    with (
+        replaced(runtime.thread, "converting", True),
+        casting(weights, f"casting {type(module).__name__}"),
+        seeing_placeholders(),
+    ):
         return call()
 
 
@@ -43,7 +47,19 @@ def casting(weights: Sequence[ShardedParam], what: str) -> Iterator[None]:
     """The shards of `weights` follow whatever dtype the block gives the parameters."""
     if odd := [weight.format.value for weight in weights if not weight.is_plain]:
         raise UnsupportedError(f"{what} would change weights that are {odd[0]}.\nLoad the model in the wanted dtype.")
+    cut_aliases(weights, what)
     with write.writing(weights, what) as agreed:
         yield
         for weight in weights if agreed else ():
             weight.cast_shard()
+
+
+def cut_aliases(weights: Sequence[ShardedParam], what: str) -> None:
+    """These weights get new memory. As in torch, views and state dicts that were taken before keep the old values."""
+    for weight in weights:
+        if aliases := list(weight.aliases.values()):
+            (value,) = gather.read([weight], what)
+            value = value.clone() if weight.is_gathered else value
+            for alias in aliases:
+                alias.source = value
+            weight.aliases.clear()

@@ -5,7 +5,8 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from ds_peft_patch.weights import construction, gather, write
-from ds_peft_patch.weights.param import ShardedParam, sharded, source_of
+from ds_peft_patch.weights.alias import source_of
+from ds_peft_patch.weights.param import ShardedParam, sharded
 from ds_peft_patch.wrapping import Call
 
 

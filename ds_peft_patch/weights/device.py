@@ -24,6 +24,7 @@ def compute_device() -> torch.device:
 
 def note_write() -> None:
     """Call after changing shards, so that the responder's stream can wait for the change."""
+    runtime.generation += 1
     if not accelerator().is_synchronized_device():
         event = accelerator().Event()
         event.record()

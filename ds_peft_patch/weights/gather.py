@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
 
 from ds_peft_patch.ranks.channel import Channel, Reply
+from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import transfer
-from ds_peft_patch.weights.param import ShardedParam, is_missing, sharded, sharded_among, sharded_in
-from ds_peft_patch.wrapping import Call, T
+from ds_peft_patch.weights.alias import Alias, source_of
+from ds_peft_patch.weights.param import ShardedParam, sharded, sharded_among, untracked
 
 StateDict = dict[str, Any]  # tensors, and whatever a module's get_extra_state returns
 
@@ -23,16 +22,21 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def request(channel: Channel, weights: Sequence[ShardedParam], what: str, method: str, amount: int = 0) -> Reply:
+def request(
+    channel: Channel, weights: Sequence[ShardedParam], what: str, method: str, amount: int = 0, *, patient: bool = False
+) -> Reply:
     """Ask for `weights`. If all ranks agree on them and on `method`, the caller must now gather by that method."""
     ids = sorted(weight.id for weight in weights)
     # Serving the rank that is furthest behind lets it catch up. Backward runs from the last weight to the first.
-    return channel.read(what, method, ids, order=(1 << 40) - ids[-1] if in_backward() else ids[0], amount=amount)
+    order = (1 << 40) - ids[-1] if in_backward() else ids[0]
+    return channel.read(what, method, ids, order=order, amount=amount, patient=patient)
 
 
 def fetch(weights: Sequence[ShardedParam], what: str, served: Mapping[int, Tensor] | None = None) -> list[Tensor]:
     """Values rebuilt from the shards. `served` holds those that an earlier request has already brought."""
     values = dict(served or {})
+    if runtime.exposed:  # Compiled code may have written to these.
+        values |= {weight.id: runtime.exposed[weight][0].clone() for weight in weights if weight in runtime.exposed}
     for channel, shared in transfer.by_channel(weights).items():
         while missing := [weight for weight in shared if weight.id not in values]:
             reply = request(channel, missing, what, "read")
@@ -61,12 +65,13 @@ def values_of(tensors: Sequence[Tensor], what: str) -> list[Tensor]:
 
 
 def with_parameters(model: nn.Module, given: Mapping[str, object] | None) -> StateDict:
-    """The model's state dict, or the `given` one, with the partitioned parameter wherever there is a placeholder."""
+    """The model's state dict, or the `given` one, with the partitioned parameter in place of what stands for it."""
     own = model.state_dict(keep_vars=True)
     if given is None:
         return own
     empty = [key for key, value in given.items() if isinstance(value, Tensor) and not value.numel()]
-    return {**given, **{key: own[key] for key in empty if sharded(own.get(key))}}
+    aliased = {key: weight.param for key, value in given.items() if (weight := source_of(value))}
+    return {**given, **{key: own[key] for key in empty if sharded(own.get(key))}, **aliased}
 
 
 def whole_state(state: Mapping[str, object], what: str, device: torch.device | str | None = None) -> StateDict:
@@ -76,7 +81,7 @@ def whole_state(state: Mapping[str, object], what: str, device: torch.device | s
         whole |= {id(weight.param): value.to(device) for weight, value in zip(batch, read(batch, what), strict=True)}
     for value in state.values():
         if isinstance(value, Tensor) and id(value) not in whole:
-            whole[id(value)] = value.detach().to(device)
+            whole[id(value)] = value.detach().to(device, copy=isinstance(value, Alias))
     return {key: whole.get(id(value), value) for key, value in state.items()}
 
 
@@ -84,7 +89,8 @@ def whole_state(state: Mapping[str, object], what: str, device: torch.device | s
 def held(weights: Sequence[ShardedParam], what: str, *, stores: bool | None = False) -> Iterator[None]:
     """Keep `weights` whole, then leave each as it was found.
 
-    `stores` tells nested writes whether this context will store them; None hides it from them.
+    `stores` tells nested writes whether this context will store them. None hides it from them, and leaves the
+    storing to the caller.
     """
     placeholders = {weight: weight.data for weight in weights if not weight.is_gathered}
     for weight in placeholders:
@@ -94,41 +100,15 @@ def held(weights: Sequence[ShardedParam], what: str, *, stores: bool | None = Fa
     value = None  # The generator's frame must not keep a weight alive.
     for weight in weights:
         weight.hold()
-        weight.contexts += [] if stores is None else [stores]
+        if stores is not None:
+            weight.enter_context(stores=stores)
     try:
-        yield
+        with untracked([] if stores is None else weights):
+            yield
     finally:
         for weight in weights:
-            weight.let_go()
             if stores is not None:
-                weight.contexts.pop()
+                weight.leave_context()
+            weight.let_go()
             if weight in placeholders and weight.is_gathered and not weight.in_use:
                 weight.release(placeholders[weight])
-
-
-def with_true_shapes(call: Call[T], module: nn.Module) -> T:
-    """For code that looks at `shape` or `numel()` and at no values. Needs no communication."""
-    placeholders = {weight: weight.data for weight in sharded_in(module) if not weight.is_gathered}
-    try:
-        for weight in placeholders:
-            weight.data = weight.stand_in()
-        return call()
-    finally:
-        for weight, placeholder in placeholders.items():
-            if not weight.is_gathered:
-                weight.release(placeholder)
-
-
-def on_demand(call: Call[T], module: nn.Module, what: str) -> T:
-    """For code that mostly reads shapes: an operation on a parameter gets its value, and nothing else is gathered."""
-
-    class Substitute(TorchDispatchMode):
-        def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            args, kwargs = tree_map(lambda x: values_of([x], what)[0] if is_missing(x) else x, (args, kwargs or {}))
-            return operation(*args, **kwargs)
-
-    def run() -> T:
-        with Substitute():
-            return call()
-
-    return with_true_shapes(Call(run, (), {}), module) if sharded_in(module) else call()

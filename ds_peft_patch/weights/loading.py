@@ -1,50 +1,30 @@
-"""`load_state_dict` into partitioned weights."""
+"""The loads that a true weight does not get right by itself."""
 
 from __future__ import annotations
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ds_peft_patch.runtime import runtime
-from ds_peft_patch.weights import gather, transfer, write
-from ds_peft_patch.weights.gather import StateDict
-from ds_peft_patch.weights.param import ShardedParam, sharded, sharded_in, source_of
-from ds_peft_patch.wrapping import Call, T, replaced
+from ds_peft_patch.weights import transfer, write
+from ds_peft_patch.weights.param import sharded, sharded_in
+from ds_peft_patch.wrapping import Call, T
 
 
-def resume(call: Call[T]) -> T:
-    """DeepSpeed's checkpoints hold placeholders on purpose, and it restores the shards by other means."""
-    with replaced(runtime.thread, "resuming", True):
+def load(call: Call[None], module: nn.Module, assigns: bool) -> None:
+    """With `assign=True` torch replaces each parameter, which would leave it whole and unknown to the engine."""
+    slots = {name: weight for name, param in module._parameters.items() if (weight := sharded(param))}
+    if not slots or not assigns or runtime.thread.sees_placeholders:
         return call()
-
-
-def load(call: Call[None], module: nn.Module, state: StateDict, prefix: str) -> None:
-    """Let torch load into blanks of the true shapes, so that its checks, hooks and errors are the usual ones."""
-    slots = {
-        name: weight
-        for name, param in module._parameters.items()
-        if (weight := sharded(param))
-        and (prefix + name in state or module._load_state_dict_pre_hooks)
-        and not weight.stored_by_context
-    }
-    if not slots or runtime.thread.resuming:
-        return call()
-    what = f"loading {prefix + next(iter(slots))}"
-    for name in list(slots):  # An entry of a partitioned model's state_dict() stands for that model's weight.
-        if source := source_of(state.get(prefix + name)):
-            if source is slots[name] and not source.is_gathered:
-                del slots[name]
-            else:
-                state = {**state, prefix + name: gather.read([source], what)[0]}
-    blanks = {name: _blank(weight) for name, weight in slots.items()}
-    module._parameters.update(blanks)
     try:
-        call(state_dict=state)
-        results = {name: module._parameters.get(name) for name in slots}
+        call()
+        loaded = {name: module._parameters.get(name) for name in slots}
     finally:
         module._parameters.update({name: weight.param for name, weight in slots.items()})
-    if loaded := {slots[name]: value for name, value in results.items() if value is not blanks[name] or value._version}:
-        _store(loaded, what)
+    with torch.no_grad():
+        for name, weight in slots.items():
+            if loaded[name] is not weight.param:
+                weight.param.copy_(loaded[name])
     return None
 
 
@@ -59,23 +39,3 @@ def from_first_rank(call: Call[T], model: nn.Module, what: str) -> T:
         ordinary = [param for param in model.parameters() if not sharded(param) and not param.is_meta]
         transfer.broadcast(ordinary, 0, channel)
     return result
-
-
-def _blank(weight: ShardedParam) -> nn.Parameter:
-    with torch.inference_mode(False):
-        return nn.Parameter(weight.data.new_empty(weight.shape, device="cpu"), weight.param.requires_grad)
-
-
-def _store(loaded: dict[ShardedParam, Tensor], what: str) -> None:
-    write.refuse_quantized(loaded, what)
-    with write.writing(list(loaded), what) as agreed:
-        for weight, value in loaded.items():
-            if not agreed:
-                weight.data.copy_(value.detach())
-                continue
-            # Slices of different tensors would make a weight that no rank has loaded. The first rank's wins.
-            channel = transfer.channel_of(weight)
-            if len(set(channel.write(what, "load", [weight.id], amount=write.fingerprint(value)).amounts)) > 1:
-                value = value.detach().to(weight.dtype, copy=True)
-                transfer.broadcast([value], 0, channel)
-            weight.store(value)

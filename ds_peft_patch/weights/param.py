@@ -11,7 +11,8 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Protocol
 
 import torch
@@ -21,18 +22,43 @@ from torch import Tensor, nn
 from ds_peft_patch.errors import UnsupportedError
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights.formats import Format, format_of, quantization_of
+from ds_peft_patch.wrapping import replaced
 
 if TYPE_CHECKING:
     from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
     from torch.utils.hooks import RemovableHandle
 
-_PIN = -1  # in ds_active_sub_modules, the id of no module: an engine does not release what is in use
+    from ds_peft_patch.weights.alias import Alias
+
+PIN = -1  # in ds_active_sub_modules, the id of no module: an engine does not release what is in use
+_DATA = torch._C.TensorBase.data
+
+raw = torch._C.DisableTorchFunctionSubclass  # a context in which a parameter shows what it really holds
 
 
-class Prefetcher(Protocol):
+class Owner(Protocol):
     """The engine, as far as a weight needs to know it."""
 
+    used_outside: bool
+
     def await_prefetch(self, weight: ShardedParam) -> None: ...
+
+    def add_gradient(self, weight: ShardedParam, grad: Tensor) -> None: ...
+
+
+class Interceptor(Protocol):
+    """What stands between a weight and the code that uses it, while the patch true_weights is in force."""
+
+    ordinary: type[nn.Parameter]  # the parameter's own class
+    written: bool  # whether code has written to the gathered copy, in a way that the shard knows nothing of
+
+    def lend(self) -> Tensor:
+        """The gathered copy, for code whose writes to it count as `written`."""
+
+    def refresh(self) -> None:
+        """Call when the weight is taken into use or leaves it."""
+
+    def uninstall(self) -> None: ...
 
 
 class ShardedParam:
@@ -44,9 +70,15 @@ class ShardedParam:
         self.holds = 0  # open holds of ours
         self.contexts: list[bool] = []  # open contexts that keep it whole: whether each stores changes at its end
         self.optimizer_slot: Tensor | None = None  # the shard's place in a flat buffer, while a cast has moved it out
-        self._engine: weakref.ref[Prefetcher] | None = None
+        self.interceptor: Interceptor | None = None
+        self.aliases: weakref.WeakValueDictionary[int, Alias] = weakref.WeakValueDictionary()
+        self.graphs: weakref.WeakSet[object] = weakref.WeakSet()  # autograd's nodes for its uses outside its module
+        self._twins: weakref.WeakSet[ShardedParam] | None = None  # all that share its shard, if any other does
+        self._engine: weakref.ref[Owner] | None = None
         self._guard: RemovableHandle | None = None
         param._zero_patch = runtime.weights[self.id] = self
+        if runtime.intercept:
+            runtime.intercept(self)
 
     # The weight and its shard
 
@@ -64,12 +96,19 @@ class ShardedParam:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.param.dtype
+        with raw():
+            return self.param.dtype
 
     @property
     def device(self) -> torch.device:
         """Where the whole weight goes. An offloaded shard is elsewhere."""
-        return self.param.device
+        with raw():
+            return self.param.device
+
+    @property
+    def kind(self) -> type[nn.Parameter]:
+        """The parameter's own class."""
+        return type(self.param) if self.interceptor is None else self.interceptor.ordinary
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -117,11 +156,13 @@ class ShardedParam:
     @property
     def data(self) -> Tensor:
         """The gathered copy, or the placeholder."""
-        return self.param.data
+        with raw():
+            return _DATA.__get__(self.param)
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        self.param.data = value
+        with raw():
+            _DATA.__set__(self.param, value)
 
     @property
     def is_released(self) -> bool:
@@ -150,6 +191,25 @@ class ShardedParam:
         """Whether an engine is running a module that needs it, or must keep it for a hold."""
         return bool(self.param.ds_active_sub_modules)
 
+    @property
+    def users(self) -> set[int]:
+        """The ids of the modules that an engine is running with it. DeepSpeed adds to and discards from this set."""
+        return self.param.ds_active_sub_modules
+
+    @users.setter
+    def users(self, value: set[int]) -> None:
+        self.param.ds_active_sub_modules = value
+
+    @property
+    def written(self) -> bool:
+        """Whether the gathered copy has changes that the shard lacks, as far as can be seen."""
+        return self.interceptor is not None and self.interceptor.written
+
+    @written.setter
+    def written(self, value: bool) -> None:
+        if self.interceptor is not None:
+            self.interceptor.written = value
+
     def fill(self, value: Tensor) -> None:
         self.data = value
         self._set_status("AVAILABLE")
@@ -163,17 +223,39 @@ class ShardedParam:
                 placeholder = self.data.new_empty(0)
         self.data = placeholder
         self._set_status("NOT_AVAILABLE")
+        self.guard_placeholder()
+
+    def guard_placeholder(self) -> None:
+        """Make compiled code that takes the placeholder's pointer raise. Python has told it the true shape."""
+        with raw():
+            if self.interceptor is not None and self.param.shape == (0,):
+                torch._C._set_throw_on_mutable_data_ptr(self.param)
+
+    def unguard_placeholder(self) -> None:
+        if (data := self.data).shape == (0,):
+            with torch.inference_mode(False):
+                self.data = data.new_empty(0)
 
     def hold(self) -> None:
         """Keep an engine from releasing it until `let_go`."""
         self.holds += 1
         if self.engine:
-            self.param.ds_active_sub_modules.add(_PIN)
+            self.param.ds_active_sub_modules.add(PIN)
+        self._refresh()
 
     def let_go(self) -> None:
         self.holds -= 1
         if not self.holds:
-            self.param.ds_active_sub_modules.discard(_PIN)
+            self.param.ds_active_sub_modules.discard(PIN)
+            self._refresh()
+
+    def enter_context(self, *, stores: bool) -> None:
+        self.contexts.append(stores)
+        self._refresh()
+
+    def leave_context(self) -> None:
+        self.contexts.pop()
+        self._refresh()
 
     def refuse_if_in_flight(self, what: str) -> None:
         if self.param.ds_status.name == "INFLIGHT":
@@ -189,31 +271,41 @@ class ShardedParam:
 
     def gather_through_deepspeed(self) -> Tensor:
         """A collective, for the formats that only DeepSpeed can swap in or dequantize."""
-        self.param.all_gather_coalesced([self.param], quantize=self.format is Format.QUANTIZED).wait()
-        value = self.data.clone() if self.group.size() == 1 else self.data
-        self.param.partition()
+        with seeing_placeholders():
+            self.param.all_gather_coalesced([self.param], quantize=self.format is Format.QUANTIZED).wait()
+            value = self.data.clone() if self.group.size() == 1 else self.data
+            self.param.partition()
         return value
 
     # Writes
 
-    def store(self, value: Tensor) -> None:
+    def store(self, value: Tensor, *, keep_precision: bool = False) -> None:
         """Make `value`, which all ranks have whole, the weight's: in the shard, the gathered copy and the master.
 
-        It communicates only for shards on NVMe.
+        With `keep_precision`, the master keeps its extra digits wherever an element is unchanged. It communicates only
+        for shards on NVMe.
         """
         value, (start, stop) = value.detach(), self.span
         if self.is_gathered and value.data_ptr() != self.data.data_ptr():
             self.data.copy_(value)
         part = value.reshape(-1)[start:stop]
         if self.format is Format.NVME:
-            self._store_through_deepspeed(value)
+            with seeing_placeholders():
+                self._store_through_deepspeed(value)
         else:
             self.shard.copy_(part)
-        self._update_copies(part.to(self.dtype), if_changed=False)
+        self._update_copies(part.to(self.dtype), keep_precision)
+        for twin in self._twins or ():
+            if twin is not self and twin.is_gathered:
+                twin.data.copy_(value)
 
-    def shard_changed(self, *, maybe: bool = False) -> None:
-        """Call after writing to `shard`. With `maybe`, an unchanged one leaves the master its extra precision."""
-        self._update_copies(self.shard, if_changed=maybe)
+    def shard_changed(self, *, keep_precision: bool = False) -> None:
+        """Call after writing to `shard`, and to the gathered copy if there is one."""
+        self._update_copies(self.shard, keep_precision)
+
+    @property
+    def has_twins(self) -> bool:
+        return len(self._twins or ()) > 1
 
     def cast_shard(self) -> None:
         """Give the shard the parameter's dtype. A trained one leaves its optimizer slot until it is cast back."""
@@ -231,7 +323,7 @@ class ShardedParam:
     # The engine and the optimizer
 
     @property
-    def engine(self) -> Prefetcher | None:
+    def engine(self) -> Owner | None:
         return self._engine() if self._engine else None
 
     @property
@@ -240,7 +332,7 @@ class ShardedParam:
         optimizer = getattr(self.param, "_z3_optimizer", None)
         return optimizer if optimizer and optimizer.get_param_id(self.param) in optimizer.grad_position else None
 
-    def attach(self, engine: Prefetcher) -> None:
+    def attach(self, engine: Owner) -> None:
         self._engine = weakref.ref(engine)
         self.remove_guard()
 
@@ -291,7 +383,10 @@ class ShardedParam:
         init = inspect.getclosurevars(self.param.convert_to_zero_parameters).nonlocals["self"]
         init._convert_to_deepspeed_param(new)
         new.ds_tensor, new.ds_numel_aligned = shard, self.param.ds_numel_aligned
-        ShardedParam(new).release()
+        (twin := ShardedParam(new)).release()
+        if share:
+            twin._twins = self._twins = self._twins or weakref.WeakSet([self])
+            self._twins.add(twin)
         return new
 
     @torch.no_grad()
@@ -299,21 +394,32 @@ class ShardedParam:
         """Partition ordinary parameters as this one is. A collective."""
         self.param.convert_to_zero_parameters(param_list=params)
 
+    def _refresh(self) -> None:
+        if self.interceptor is not None:
+            self.interceptor.refresh()
+
     def _set_status(self, name: str) -> None:
         self.param.ds_status = type(self.param.ds_status)[name]
 
-    def _update_copies(self, part: Tensor, *, if_changed: bool) -> None:
-        self.param.ds_secondary_tensor = None  # hpZ's copy; DeepSpeed rebuilds it at the next release
-        if not self.optimizer:
-            return
+    def _update_copies(self, part: Tensor, keep_precision: bool) -> None:
+        for weight in self._twins or [self]:
+            weight.param.ds_secondary_tensor = None  # hpZ's copy; DeepSpeed rebuilds it at the next release
+            runtime.exposed.pop(weight, None)
+            if weight.optimizer:
+                with raw():
+                    weight._update_master(part, keep_precision)
+
+    def _update_master(self, part: Tensor, keep_precision: bool) -> None:
         from deepspeed.utils import safe_get_local_fp32_param, safe_set_local_fp32_param
 
         trainable = self.param.requires_grad
         # DeepSpeed's setter ignores a parameter that set_adapter has frozen, yet the next step copies its master.
         self.param.requires_grad = True
         try:
-            if not if_changed or not torch.equal(safe_get_local_fp32_param(self.param)[: len(part)].to(part), part):
-                safe_set_local_fp32_param(self.param, nn.functional.pad(part, (0, self.shard_numel - len(part))))
+            if keep_precision and part.dtype != torch.float32:
+                master = safe_get_local_fp32_param(self.param)[: len(part)].to(part.device)
+                part = master.where(master.to(part.dtype) == part, part)
+            safe_set_local_fp32_param(self.param, nn.functional.pad(part, (0, self.shard_numel - len(part))))
         finally:
             self.param.requires_grad = trainable
 
@@ -328,6 +434,22 @@ class ShardedParam:
         param.ds_active_sub_modules = users
         if was_gathered:
             param.all_gather()
+
+
+def seeing_placeholders() -> AbstractContextManager[None]:
+    """A context in which a released parameter is its placeholder, for code that is written for that."""
+    return replaced(runtime.thread, "sees_placeholders", True)
+
+
+@contextmanager
+def untracked(weights: Sequence[ShardedParam]) -> Iterator[None]:
+    """What the block writes to the gathered copies is its own business: nothing else is going to store it."""
+    before = [weight.written for weight in weights]
+    try:
+        yield
+    finally:
+        for weight, written in zip(weights, before, strict=True):
+            weight.written = written
 
 
 def has_marks(value: object) -> bool:
@@ -384,11 +506,3 @@ def is_missing(value: object) -> bool:
     """Whether `value` is a partitioned parameter that holds a placeholder."""
     weight = sharded(value)
     return weight is not None and not weight.is_gathered
-
-
-def source_of(tensor: object) -> ShardedParam | None:
-    """The weight that `tensor` is, or that `state_dict()` or `.data` has stripped of its marks."""
-    if (weight := sharded(tensor)) or not isinstance(tensor, Tensor) or tensor.shape != (0,):
-        return weight
-    storage = tensor.untyped_storage()._cdata  # All placeholders have one data_ptr(), but each has its own storage.
-    return next((w for w in list(runtime.weights.values()) if w.data.untyped_storage()._cdata == storage), None)

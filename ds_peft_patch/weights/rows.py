@@ -53,7 +53,7 @@ def update(table: ShardedParam, ids: Tensor, change: Callable[[Tensor], Tensor])
         shard[places[mine] - start] = rows.view(-1)[mine].to(shard)
         if table.is_gathered:
             table.data[everyone] = rows.to(table.device, table.dtype)
-        table.shard_changed(maybe=True)
+        table.shard_changed(keep_precision=True)
         note_write()
 
 

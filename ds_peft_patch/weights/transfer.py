@@ -12,6 +12,7 @@ from torch import Tensor
 from ds_peft_patch.ranks import groups
 from ds_peft_patch.ranks.channel import Channel
 from ds_peft_patch.runtime import runtime
+from ds_peft_patch.weights import partials
 from ds_peft_patch.weights.device import accelerator, compute_device
 from ds_peft_patch.weights.param import ShardedParam
 
@@ -132,6 +133,11 @@ class _ShardServer:
         with _beside_main_stream(weights) if via_side_group else contextlib.nullcontext():
             values = all_gather(weights, channel, via_side_group)
         return {key: value for key, value in zip(ids, values, strict=True) if key in keep}
+
+    def summarize(self, weight_id: int, statistic: str) -> float:
+        weight = runtime.weights[weight_id]
+        with _beside_main_stream([weight]):
+            return partials.of_shard(weight, statistic)
 
 
 @contextlib.contextmanager

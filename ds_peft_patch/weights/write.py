@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TypedDict
 
 import torch
 from torch import Tensor, nn
 
 from ds_peft_patch.errors import PeerError, RankMismatchError, UnsupportedError, describe
-from ds_peft_patch.ranks.channel import Channel
+from ds_peft_patch.ranks.channel import Channel, Reply
+from ds_peft_patch.ranks.protocol import digest
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import gather, transfer
 from ds_peft_patch.weights.device import note_write
@@ -53,11 +54,86 @@ def refuse_quantized(weights: Iterable[ShardedParam], what: str) -> None:
         )
 
 
+def refuse_other_shape(values: Mapping[ShardedParam, Tensor], what: str) -> None:
+    for weight, value in values.items():
+        if value.shape != weight.shape:
+            raise UnsupportedError(
+                f"{what} turned a partitioned parameter of shape {tuple(weight.shape)} into "
+                f"{tuple(value.shape)}.\nAssign a new nn.Parameter instead."
+            )
+
+
 @contextmanager
 def writing(weights: Sequence[ShardedParam], what: str, *, optional: bool = False) -> Iterator[bool]:
     """A block that changes shards. Yields what `agree` says."""
-    with _changing(transfer.by_channel(weights), after_collective=False):
+    keep_pointer_writes(weights)
+    with changing(weights):
         yield agree(weights, what, optional=optional)
+
+
+def changing(weights: Iterable[ShardedParam]) -> AbstractContextManager[None]:
+    """Around the round that agrees on a write, and the write."""
+    return _changing(transfer.by_channel(weights), after_collective=False)
+
+
+def assign(values: Mapping[ShardedParam, Tensor], what: str, *, keep_precision: bool = False) -> None:
+    """Give weights new values, on every rank. Slices of different values would make no sense, so the first rank's win.
+
+    Inside `GatheredParameters(modifier_rank=...)` one rank may do so alone, and the end of that context stores them.
+    """
+    refuse_quantized(values, what)
+    deferred = runtime.thread.deferred
+    for channel, weights in transfer.by_channel(values).items():
+        whole = [values[weight].detach().to(weight.device, weight.dtype) for weight in weights]
+        amount = digest([fingerprint(value) for value in whole])
+        with changing(weights):
+            reply = channel.write(what, "assign", [w.id for w in weights], amount=amount, optional=bool(deferred))
+            if len(set(reply.amounts)) > 1 and reply.agreed:
+                whole = [value.clone() for value in whole]
+                with channel.watched(what):
+                    transfer.broadcast(whole, 0, channel)
+            for weight, value in zip(weights, whole, strict=True):
+                if reply.agreed:
+                    weight.store(value, keep_precision=keep_precision)
+                else:
+                    deferred[-1].append(weight)
+                    weight.fill(value.clone(memory_format=torch.contiguous_format))
+                    weight.enter_context(stores=True)
+
+
+def keep_changes(weights: Sequence[ShardedParam], what: str, *, suspect: bool = False) -> None:
+    """Store what has been written to the gathered copies, before they go. It communicates only if something has.
+
+    `suspect`: take all to be written.
+    """
+    written = [weight for weight in weights if (suspect or weight.written) and weight.is_gathered]
+    for weight in written:
+        weight.written = False
+    if not (written := [weight for weight in written if not weight.quantization]):
+        return
+    refuse_other_shape({weight: weight.data for weight in written}, what)
+    changes = [fingerprint(weight.data) if weight in written else None for weight in weights]
+    if _commit(weights, what, changes, optional=True):
+        return
+    # This rank is on its own. That does no harm if it has put everything back as it was.
+    stored = dict(zip(written, gather.fetch(written, what), strict=True))
+    if any(fingerprint(value) != fingerprint(weight.data) for weight, value in stored.items()):
+        try:
+            _commit(weights, what, changes)
+        except RankMismatchError:
+            for weight, value in stored.items():
+                weight.data = value
+            raise
+
+
+def keep_pointer_writes(weights: Iterable[ShardedParam]) -> None:
+    """Store what compiled code has written through the pointers that it was given."""
+    for weight in [weight for weight in weights if weight in runtime.exposed] if runtime.exposed else ():
+        buffer, before = runtime.exposed[weight]
+        if (now := fingerprint(buffer)) != before:
+            del runtime.exposed[weight]
+            assign({weight: buffer}, "storing what was written through a weight's data_ptr()", keep_precision=True)
+            runtime.exposed[weight] = buffer, now
 
 
 @contextmanager
@@ -90,7 +166,7 @@ def editing(
         try:
             try:
                 yield
-                _check_shapes(weights, what)
+                refuse_other_shape({weight: weight.data for weight in weights}, what)
             except Exception as error:
                 if agreed and not isinstance(error, PeerError | RankMismatchError):
                     _compare(weights, what, {"failure": describe(error)})
@@ -145,33 +221,30 @@ def _changing(channels: Iterable[Channel], *, after_collective: bool) -> Iterato
         yield
 
 
-def _check_shapes(weights: Sequence[ShardedParam], what: str) -> None:
-    for weight in weights:
-        if weight.data.shape != weight.shape:
-            raise UnsupportedError(
-                f"{what} turned a partitioned parameter of shape {tuple(weight.shape)} into "
-                f"{tuple(weight.data.shape)}.\nAssign a new nn.Parameter instead."
-            )
-
-
-def _compare(weights: Sequence[ShardedParam], what: str, outcome: _Outcome) -> dict[Channel, dict[int, _Outcome]]:
+def _compare(
+    weights: Sequence[ShardedParam], what: str, outcome: _Outcome, optional: bool = False
+) -> dict[Channel, Reply]:
     return {
-        channel: channel.write(what, "commit", [weight.id for weight in shared], note=outcome).notes
+        channel: channel.write(what, "commit", [weight.id for weight in shared], note=outcome, optional=optional)
         for channel, shared in transfer.by_channel(weights).items()
     }
 
 
-def _commit(weights: Sequence[ShardedParam], what: str, changes: list[int | None]) -> None:
-    with _changing(transfer.by_channel(weights), after_collective=False):
-        outcomes = _compare(weights, what, {"changes": changes})
-        for channel, by_rank in outcomes.items():
-            channel.raise_if_any_failed(what, {rank: outcome.get("failure") for rank, outcome in by_rank.items()})
+def _commit(weights: Sequence[ShardedParam], what: str, changes: list[int | None], *, optional: bool = False) -> bool:
+    """Store the gathered copies that any rank has changed. False if that is `optional` and the others are elsewhere."""
+    with changing(weights):
+        replies = _compare(weights, what, {"changes": changes}, optional)
+        if not all(reply.agreed for reply in replies.values()):
+            return False
+        for channel, reply in replies.items():
+            channel.raise_if_any_failed(what, {rank: outcome.get("failure") for rank, outcome in reply.notes.items()})
         for index, weight in enumerate(weights):
             channel = transfer.channel_of(weight)
-            results = {rank: outcome["changes"][index] for rank, outcome in outcomes[channel].items()}
+            results = {rank: outcome["changes"][index] for rank, outcome in replies[channel].notes.items()}
             changers = [rank for rank, result in results.items() if result is not None]
             if len(set(results.values())) > 1:
                 with channel.watched(what):
                     transfer.broadcast([weight.data], changers[0], channel)
             if changers:
-                weight.store(weight.data)
+                weight.store(weight.data, keep_precision=True)
+    return True

@@ -7,13 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import deepspeed.comm
 import psutil
 import pytest
 import tiny
+import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin
 from harness import same, saved
 
-import ds_peft_patch_launcher as launcher
 from ds_peft_patch.engine import launch
 
 SCRIPT = str(Path(__file__).with_name("launched.py"))
@@ -64,44 +65,32 @@ def test_real_launchers_are_left_alone(variable, monkeypatch):
     assert os.environ == before
 
 
-def without_launcher(function):
-    """Run `function` in a rank that has forgotten its process group."""
-
-    def run():
-        import deepspeed.comm
-        import torch.distributed as dist
-
-        dist.destroy_process_group()
-        deepspeed.comm.comm.cdb = None
-        for variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
-            del os.environ[variable]
-        function()
-
-    outcome = launcher.run_forked(run, 1, timeout=120)
-    assert outcome.ok, outcome.report()
+def forget_launcher():
+    dist.destroy_process_group()
+    deepspeed.comm.comm.cdb = None
+    for variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+        del os.environ[variable]
 
 
+@pytest.mark.zero3(world_size=1)
 def test_trainer_without_a_launcher(job):
-    def train():
-        tiny.llama().save_pretrained(job.folder / "base")
-        for name, config in (("plain", None), ("zero3", job.config)):
-            trainer = tiny.trainer(
-                lambda: tiny.lora(tiny.LlamaForCausalLM.from_pretrained(job.folder / "base")),
-                job.folder / name,
-                config,
-                use_cpu=False,
-            )
-            trainer.train()
-            trainer.save_model()
-        assert trainer.deepspeed.zero_optimization_stage() == 3
-        same(saved(job.folder / "zero3"), saved(job.folder / "plain"))
-
-    without_launcher(train)
+    forget_launcher()
+    tiny.llama().save_pretrained(job.folder / "base")
+    for name, config in (("plain", None), ("zero3", job.config)):
+        trainer = tiny.trainer(
+            lambda: tiny.lora(tiny.LlamaForCausalLM.from_pretrained(job.folder / "base")),
+            job.folder / name,
+            config,
+            use_cpu=False,
+        )
+        trainer.train()
+        trainer.save_model()
+    assert trainer.deepspeed.zero_optimization_stage() == 3
+    same(saved(job.folder / "zero3"), saved(job.folder / "plain"))
 
 
+@pytest.mark.zero3(world_size=1)
 def test_accelerate_without_a_launcher(job):
-    def train():
-        accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=job.config))
-        assert accelerator.prepare(tiny.llama()).zero_optimization_stage() == 3
-
-    without_launcher(train)
+    forget_launcher()
+    accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=job.config))
+    assert accelerator.prepare(tiny.llama()).zero_optimization_stage() == 3

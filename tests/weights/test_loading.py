@@ -152,7 +152,8 @@ def test_deepcopy_is_independent_and_partitioned(job, threshold):
         copies.append((copy.deepcopy(plain), copy.deepcopy(model)))
     for want, got in copies:
         same(got(tiny.ids()).logits, want(tiny.ids()).logits)
-        assert all(hasattr(param, "ds_id") and not param.numel() for param in got.parameters())
+        assert all(hasattr(param, "ds_id") for param in got.parameters())
+        assert not gathered_names(got)
         assert got.lm_head.weight is got.model.embed_tokens.weight
     job.train_plain(want)
     job.train(job.engine(got))

@@ -1,0 +1,202 @@
+"""The general way to run an operation: on whole copies of the weights, which are stored if it changes them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ds_peft_patch.errors import UnsupportedError
+from ds_peft_patch.tensors import autograd, recent, shardwise, views
+from ds_peft_patch.weights import convert, copies, gather, write
+from ds_peft_patch.weights.alias import (
+    Alias,
+    Geometry,
+    Intercepted,
+    is_own_leaf,
+    source_of,
+    tensors_in,
+    tracks,
+    view_in,
+    weight_behind,
+    with_tensors,
+)
+from ds_peft_patch.weights.param import ShardedParam, raw
+
+Function = Callable[..., Any]
+
+# These set every element of their first argument without reading it.
+_OVERWRITES = {"normal_", "uniform_", "constant_", "kaiming_uniform_", "bernoulli_", "random_", "exponential_", "copy_"}
+_IN_GRAPH = "graph"
+
+
+class _Copies:
+    """Whole values for the weights and aliases among some arguments."""
+
+    def __init__(self, tensors: Sequence[Tensor], what: str, unread: ShardedParam | None = None) -> None:
+        self.what = what
+        self.lazy = list({id(t): t for t in tensors if isinstance(t, Intercepted)}.values())
+        weights = sorted({w for w in map(weight_behind, self.lazy) if w}, key=lambda weight: weight.id)
+        write.keep_pointer_writes(weights)
+        self.wholes = _read(weights, what, unread)
+        self._versions = {weight: whole._version for weight, whole in self.wholes.items()}
+        self.values = {id(tensor): self._value_of(tensor) for tensor in self.lazy}
+        self._layouts = {key: _layout(value) for key, value in self.values.items()}
+
+    def put_into(self, arguments: Any) -> Any:
+        return with_tensors(arguments, lambda tensor: self.values.get(id(tensor), tensor))
+
+    def fingerprints(self) -> dict[ShardedParam, int]:
+        return {weight: write.fingerprint(whole) for weight, whole in self.wholes.items()}
+
+    def store(self, also: Sequence[ShardedParam] = ()) -> None:
+        """Store the values that have been written to."""
+        changed = {w: whole for w, whole in self.wholes.items() if whole._version != self._versions[w] or w in also}
+        for weight in changed:
+            recent.forget(_IN_GRAPH, weight)
+        if any(_layout(value) != self._layouts[key] for key, value in self.values.items()):
+            raise UnsupportedError(
+                f"{self.what} would change the shape or the memory of a partitioned weight.\n"
+                "Use the operation's out-of-place form, and assign a new nn.Parameter."
+            )
+        write.assign(changed, self.what, keep_precision=True)
+
+    def _value_of(self, tensor: Tensor) -> Tensor:
+        weight = weight_behind(tensor)
+        assert weight
+        whole = self.wholes[weight]
+        if tracks(tensor) and (engine := weight.engine):
+            engine.used_outside = True  # Even with grad off: this may be the first pass of a checkpointed layer.
+        whole = autograd.connected(weight, whole) if tracks(tensor) and torch.is_grad_enabled() else whole.detach()
+        return _finish(tensor, whole)
+
+
+def run(name: str, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    tensors = tensors_in((args, kwargs))
+    if is_in_place(name):  # nn.init's functions switch grad off themselves, and pass their tensor by name.
+        autograd.refuse_write_in_graph(tensors_in(args[:1]))
+    first = source_of(tensors[0]) if name in _OVERWRITES and isinstance(tensors[0], Intercepted) else None
+    unread = first if first not in map(weight_behind, tensors[1:]) else None
+    verb = "changing" if is_in_place(name) else "reading"
+    whole = _Copies(tensors, f"{verb} a partitioned weight with {name}", unread)
+    # These update their running statistics without counting a version.
+    before = whole.fingerprints() if "batch_norm" in name or "instance_norm" in name else {}
+    result = func(*whole.put_into(args), **whole.put_into(kwargs))
+    whole.store(also=[weight for weight, _ in before.items() - whole.fingerprints().items()] if before else [])
+    given = {id(whole.values[id(tensor)]): tensor for tensor in whole.lazy}
+    return views.as_aliases(result, {} if any(map(is_own_leaf, whole.lazy)) else whole.wholes, given)
+
+
+def apply_function(apply: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A custom `autograd.Function`. It gets ordinary tensors, which it may save, or hand to a kernel."""
+    with raw():
+        args = [if_at_hand(arg) if isinstance(arg, Tensor) else arg for arg in args]
+        whole = _Copies([arg for arg in args if isinstance(arg, Tensor)], "applying an autograd.Function to a weight")
+    result = apply(*(whole.values.get(id(arg), arg) for arg in args), **kwargs)
+    with raw():
+        whole.store()
+    return result
+
+
+def collective(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """One of torch.distributed's operators. They leave no trace of a write, and may finish it later."""
+    args = with_tensors(args, if_at_hand)
+    name = operator.overloadpacket.__name__
+    whole = _Copies(tensors_in(args), f"passing a partitioned weight to torch.distributed ({name})")
+    result = operator(*whole.put_into(args), **kwargs)
+    targets = [tensor for tensor in tensors_in(args[0]) if isinstance(tensor, Intercepted) and name.endswith("_")]
+    if targets:
+        torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+        whole.store(also=[weight for weight in map(weight_behind, targets) if weight])
+    return with_tensors(result, lambda t: next((x for x in whole.lazy if whole.values[id(x)] is t), t))
+
+
+def rebind(tensor: Tensor, value: Tensor) -> None:
+    """`tensor.data = value`. The weight takes the values and the dtype, and stays partitioned on its device."""
+    what = "assigning to the .data of a partitioned weight"
+    if not isinstance(value, Tensor):
+        raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
+    if isinstance(tensor, Alias):
+        return _rebind_alias(tensor, plain(value), what)
+    weight = weight_behind(tensor)
+    assert weight
+    if source_of(value) is weight or (weight.is_released and views.shaped(value).shape == (0,)):
+        return None  # The second is how hand-written code releases a weight.
+    write.refuse_other_shape({weight: views.shaped(value)}, what)
+    value = if_at_hand(value)
+    convert.cut_aliases([weight], what)
+    if value.dtype != weight.dtype:
+        write.refuse_quantized([weight], what)
+        convert.cast({weight: value.dtype}, what)
+    with torch.no_grad():
+        arguments = [Alias.of(weight), value]
+        if shardwise.attempt("copy_", Tensor.copy_, arguments, {}) is NotImplemented:
+            write.assign({weight: plain(value)}, what)
+    return None
+
+
+def new_parameter(data: Tensor, requires_grad: bool) -> nn.Parameter:
+    """`nn.Parameter(data)`. As in torch it shares the memory of a whole weight. That of a part it cannot."""
+    with raw():
+        if (weight := source_of(data)) and not weight.gathered_by_user:
+            return copies.derive(weight, requires_grad, "making a Parameter of a partitioned weight", share=True)
+        return nn.Parameter(plain(data), requires_grad)
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """An ordinary tensor, in no graph, with the values of `tensor`."""
+    with raw(), torch.no_grad():
+        if isinstance(tensor := if_at_hand(tensor), Intercepted):
+            return _Copies([tensor], "reading a partitioned weight").values[id(tensor)]
+        return tensor.detach()
+
+
+def if_at_hand(tensor: Tensor) -> Tensor:
+    """An ordinary view in place of an alias whose weight is in use, and so whole, or has let go of its old values."""
+    if not isinstance(tensor, Alias):
+        return tensor
+    if isinstance(source := tensor.source, Tensor):
+        return _finish(tensor, source)
+    if source.interceptor is None or isinstance(source.param, Intercepted) or not source.is_gathered:
+        return tensor
+    return _finish(tensor, source.param if tensor.tracks else source.interceptor.lend())
+
+
+def is_in_place(name: str) -> bool:
+    operators = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__")
+    return name in operators or (name.endswith("_") and not name.endswith("__"))
+
+
+def _read(weights: list[ShardedParam], what: str, unread: ShardedParam | None) -> dict[ShardedParam, Tensor]:
+    """Copies that can be written to. Uses in one graph share a copy: a chunked loss would keep one for each chunk."""
+    shared = torch.is_grad_enabled()
+    wholes = {w: value for w in weights if shared and (value := recent.recall(_IN_GRAPH, w)) is not None}
+    with torch.inference_mode(False):
+        if unread:
+            wholes[unread] = unread.data.new_empty(unread.shape)
+        missing = [weight for weight in weights if weight not in wholes]
+        for weight, value in zip(missing, gather.read(missing, what), strict=True):
+            fresh = not weight.is_gathered and not value.storage_offset()
+            wholes[weight] = value if fresh else value.clone(memory_format=torch.contiguous_format)
+            if shared:
+                recent.remember(_IN_GRAPH, weight, wholes[weight])
+    return {weight: wholes[weight] for weight in weights}
+
+
+def _finish(tensor: Tensor, whole: Tensor) -> Tensor:
+    view = view_in(tensor, whole)
+    return autograd.connected_to_leaf(tensor, view) if isinstance(tensor, Alias) and is_own_leaf(tensor) else view
+
+
+def _layout(value: Tensor) -> object:
+    return value.shape, value.stride(), value.untyped_storage()._cdata
+
+
+def _rebind_alias(alias: Alias, value: Tensor, what: str) -> None:
+    if (value.shape, value.dtype, value.device) != (alias.shape, alias.dtype, alias.device):
+        raise UnsupportedError(f"{what} cannot give a view of it another shape, dtype or device.\nclone() it first.")
+    if weight := weight_behind(alias):
+        del weight.aliases[id(alias)]
+    alias.source, alias.geometry = value, Geometry.of(value, value)
