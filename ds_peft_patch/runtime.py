@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
     from ds_peft_patch.engine.tracking import Engine
     from ds_peft_patch.ranks.channel import Channel
     from ds_peft_patch.runner.forward import Frame
-    from ds_peft_patch.weights.param import ShardedParam
+    from ds_peft_patch.weights.param import Interceptor, ShardedParam
+    from ds_peft_patch.weights.remains import Remains
 
 
 class ThreadState(threading.local):
@@ -35,11 +37,30 @@ class ThreadState(threading.local):
         self.sees_placeholders = False  # inside code that is written for them
         # For each open GatheredParameters with a modifier_rank, the other weights that this rank alone has changed.
         self.deferred: list[list[ShardedParam]] = []
+        self.arriving: list[Interceptor] = []  # of weights that an engine is about to use, and that are not yet whole
+        self.agreed: list[Channel] = []  # the open sections in which ranks are known to do the same
+        self.writes = 0  # a `Writing`, inside a block that changes shards
+        self.deferring = 0  # depth of sections that signal handlers must not interrupt
+        self.signals: list[tuple[float, Callable[[], object]]] = []  # the handlers that wait, each since when
+        # Beside the training thread: the weights of the last state dict not yet read, and the generation of the rest.
+        self.unread: set[int] = set()
+        self.read_in: int | None = None
+
+    @contextmanager
+    def afresh(self) -> Iterator[None]:
+        before = dict(vars(self))
+        ThreadState.__init__(self)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
 
 
 class Runtime:
     def __init__(self) -> None:
         self.thread = ThreadState()
+        self.trainer = threading.main_thread().ident or 0  # the thread that last partitioned a weight or ran an engine
+        self.running = threading.RLock()  # held while an engine runs, or another thread keeps its weights gathered
 
         self.channels: dict[tuple[int, ...], Channel] = {}  # by set of ranks
         self.channels_by_group: dict[ProcessGroup, Channel] = {}
@@ -49,6 +70,7 @@ class Runtime:
         self.exit_failed = False  # set by sys.exit, whose status an exit hook cannot see
 
         self.weights: weakref.WeakValueDictionary[int, ShardedParam] = weakref.WeakValueDictionary()
+        self.shards: dict[int, Remains] = {}  # what other ranks can still read of each weight once it is gone here
         self.cast_weights: weakref.WeakSet[ShardedParam] = weakref.WeakSet()  # cast out of their optimizer slots
         self.intercept: Callable[[ShardedParam], object] | None = None  # makes a new weight answer for the whole
         self.exposed: dict[ShardedParam, tuple[Tensor, int]] = {}  # whole copies behind raw pointers, and checksums
@@ -73,7 +95,7 @@ class Runtime:
     def stop_serving(self) -> None:
         self.serving = False
         for channel in self.channels.values():
-            channel.stop_responder()
+            channel.stop_threads()
         if self.exit_hook:
             self.exit_hook.cancel()
             self.exit_hook = None

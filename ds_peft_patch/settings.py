@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 from ds_peft_patch.errors import warn_once
@@ -34,14 +35,12 @@ def skipped() -> set[str]:
     return set(os.environ.get("DS_PEFT_PATCH_SKIP", "").replace(",", " ").split())
 
 
-def timeout() -> float:
-    """Seconds to wait for a rank that neither comes nor shows that it never will."""
+def timeout(at_least: float = 0) -> float:
+    """Seconds to wait for a rank that neither comes nor shows that it never will. `at_least` raises the default."""
     text = os.environ.get("DS_PEFT_PATCH_TIMEOUT", "").strip()
-    try:
-        seconds = float(text or DEFAULT_TIMEOUT)
-    except ValueError:
-        seconds = 0
-    if seconds > 0:
-        return seconds
-    warn_once(f"ignoring DS_PEFT_PATCH_TIMEOUT={text!r}: use a positive number of seconds.")
-    return DEFAULT_TIMEOUT
+    with contextlib.suppress(ValueError):
+        if text and (seconds := float(text)) > 0:
+            return seconds
+    if text:
+        warn_once(f"ignoring DS_PEFT_PATCH_TIMEOUT={text!r}: use a positive number of seconds.")
+    return max(DEFAULT_TIMEOUT, at_least)

@@ -44,7 +44,7 @@ def test_import_after_the_libraries_rebinds_their_functions():
 
 def test_no_patch_fails_on_the_installed_versions():
     waiting = {name: status for name, status in ds_peft_patch.status().items() if status.state != "applied"}
-    assert list(waiting) == ["easyanimate"], waiting
+    assert not waiting
 
 
 def test_disable_restores_the_originals():

@@ -9,12 +9,13 @@ from peft.utils import save_and_load
 from torch import Tensor, nn
 
 from ds_peft_patch.engine import hooks
+from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import gather
+from ds_peft_patch.weights.alias import weight_behind
 from ds_peft_patch.weights.gather import StateDict
 from ds_peft_patch.weights.param import (
     ShardedParam,
     first_sharded,
-    is_missing,
     modules_under,
     sharded,
     sharded_among,
@@ -54,16 +55,22 @@ def whole_adapter(call: Call[StateDict], model: nn.Module, given: Mapping[str, o
     if not first_sharded(model):
         return call()
     with ExitStack() as stack:
-        stack.enter_context(gather.held(needed(model, [name], given), _WHAT, stores=None))
-        if model.peft_config[name].is_prompt_learning:
+        weights = needed(model, [name], given)
+        stack.enter_context(gather.pinned(weights or sharded_in(model)[:1], _WHAT))
+        is_prompt = model.peft_config[name].is_prompt_learning
+        if is_prompt or not runtime.intercept:  # PEFT computes on some tuners' own parameters.
+            stack.enter_context(gather.held(weights, _WHAT, stores=None))
+        if is_prompt:
             # PEFT runs the prompt encoder, and the engine must not see a call that other ranks may not make.
             stack.enter_context(hooks.bypassed(model.prompt_encoder[name]))
         if len(model.peft_config) == 1 and hasattr(save_and_load, _FILTER):
             # With no other adapter it drops nothing, yet takes time quadratic in the layers: longer than the gather.
             stack.enter_context(replaced(save_and_load, _FILTER, lambda state_dict, *_, **__: state_dict))
+        values = {id(w.param): value for w, value in zip(weights, gather.read(weights, _WHAT), strict=True)}
         state = {
-            key: value.detach() if isinstance(value, Tensor) and not is_missing(value) else value
+            key: value.detach() if isinstance(value, Tensor) and not sharded(value) else values.get(id(value), value)
             for key, value in gather.with_parameters(model, given).items()
         }
         selected = call(state_dict=state)
-        return selected | gather.whole_state({key: value for key, value in selected.items() if sharded(value)}, _WHAT)
+        lazy = {key: value for key, value in selected.items() if weight_behind(value)}
+        return selected | gather.whole_state(lazy, _WHAT)

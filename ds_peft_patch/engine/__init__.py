@@ -5,6 +5,17 @@ from typing import TYPE_CHECKING
 from ds_peft_patch.lazy import submodules_of
 
 if TYPE_CHECKING:
-    from ds_peft_patch.engine import calls, compat, copies, gradients, launch, lifecycle, lockstep, outside, tracking
+    from ds_peft_patch.engine import (
+        calls,
+        compat,
+        copies,
+        gradients,
+        launch,
+        lifecycle,
+        lockstep,
+        outside,
+        steps,
+        tracking,
+    )
 else:
     __getattr__ = submodules_of(__name__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from contextlib import ExitStack
 from types import MethodType
 from typing import TYPE_CHECKING
@@ -9,11 +10,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from ds_peft_patch.engine import hooks
+from ds_peft_patch.engine import hooks, steps
 from ds_peft_patch.engine.tracking import Engine, engine_of
+from ds_peft_patch.ranks.stacks import in_backward
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.tensors import pointers
-from ds_peft_patch.weights import gather, transfer
+from ds_peft_patch.weights import transfer
 from ds_peft_patch.weights.param import first_sharded
 from ds_peft_patch.wrapping import replaced
 
@@ -39,9 +41,13 @@ def _call_impl(module: nn.Module, /, *args: object, **kwargs: object) -> object:
         return call(module, *args, **kwargs)
     with ExitStack() as stack:
         stack.enter_context(replaced(engine, "running", True))
+        if not in_backward():  # A checkpointed layer runs again in autograd's own thread.
+            stack.enter_context(runtime.running)
+            runtime.trainer = threading.get_ident()
+            steps.recover(engine)
         engine.absorb_additions()
         pointers.expire()
-        if not torch.is_grad_enabled() and not engine.lockstep and not _everyone_runs(module):
+        if not engine.lockstep and not _everyone_runs(engine, module):
             stack.enter_context(hooks.bypassed(module))  # An uneven evaluation: the engine's gathers need all ranks.
         elif not getattr(module._parameters, "_in_forward", True):
             # DeepSpeed gathers what a parent reads from a child only under this flag, which a direct call leaves unset.
@@ -56,8 +62,12 @@ def _set_in_forward(tables: list[ZeROOrderedDict], value: bool) -> None:
         table._in_forward = value
 
 
-def _everyone_runs(module: nn.Module) -> bool:
-    if not (weight := first_sharded(module)) or gather.in_backward():
+def _everyone_runs(engine: Engine, module: nn.Module) -> bool:
+    if not (weight := first_sharded(module)) or in_backward():
+        return True
+    what = f"running {type(module).__name__}"
+    if torch.is_grad_enabled() and engine.trains:
+        steps.meet(engine, what, "forward")
         return True
     channel = transfer.channel_of(weight)
-    return len(channel.members(f"running {type(module).__name__}", weight.id)) == channel.size
+    return len(channel.members(what, weight.id, patient=True)) == channel.size

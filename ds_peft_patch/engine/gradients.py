@@ -12,7 +12,7 @@ from ds_peft_patch.errors import warn_once
 from ds_peft_patch.ranks.channel import Channel
 from ds_peft_patch.weights.device import compute_device
 from ds_peft_patch.weights.param import raw
-from ds_peft_patch.wrapping import T
+from ds_peft_patch.wrapping import T, replaced
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
@@ -70,9 +70,13 @@ class GradientQueue:
             return epilogue()
 
     def step(self, step: Callable[[], T]) -> T:
-        self.channel.reduce("in the optimizer step", ("step", self._name), optional=False)
-        with self.channel.agreed():
+        with self.channel.agreed():  # The step begins with a round of its own.
             return step()
+
+    def clear(self) -> None:
+        self._waiting.clear()
+        self._reduced.clear()
+        self._elements, self._has_graph = 0, True
 
     def _take(self, param: nn.Parameter) -> None:
         with raw():
@@ -128,7 +132,8 @@ def accumulate_from_zero(optimizer: DeepSpeedZeroOptimizer_Stage3) -> None:
 
 @torch.no_grad()
 def add_to_bucket(optimizer: DeepSpeedZeroOptimizer_Stage3, param: nn.Parameter, grad: Tensor) -> None:
-    with raw():
+    # TiledMLP marks a gradient as not ready until its last tile, and DeepSpeed would drop it.
+    with raw(), replaced(param, "ds_grad_is_ready", True):
         param.grad = torch.empty_like(param)  # torch refuses a full-size .grad on a placeholder, but not this.
         param.grad.data = grad
         optimizer.reduce_independent_p_g_buckets_and_remove_grads(param)
@@ -138,6 +143,19 @@ def add_to_bucket(optimizer: DeepSpeedZeroOptimizer_Stage3, param: nn.Parameter,
 def reduce_buckets(optimizer: DeepSpeedZeroOptimizer_Stage3) -> None:
     for arguments in [(dtype,) for dtype in sorted(getattr(optimizer, "ipg_buckets", ()), key=str)] or [()]:
         getattr(optimizer, _REDUCE)(*arguments)
+
+
+def discard(optimizer: DeepSpeedZeroOptimizer_Stage3) -> None:
+    """Drop all gradients since the last step, reduced or not."""
+    for bucket in getattr(optimizer, "ipg_buckets", {}).values():
+        bucket.params.clear()
+        bucket.elements = 0
+    getattr(optimizer, "params_in_ipg_bucket", []).clear()  # 0.16
+    optimizer.zero_grad()
+    optimizer.grad_partitions_flat_buffer.zero_()
+    if hooks := getattr(optimizer, "_backward_hook_state", None):  # not in 0.16
+        hooks.backward_active_depth = 0
+        hooks.reset_for_new_step()
 
 
 def _overwrites_at_first(optimizer: DeepSpeedZeroOptimizer_Stage3) -> bool:

@@ -117,7 +117,7 @@ def _in_step(
         return call()
     names = deepspeed.param_names if (deepspeed := engine.deepspeed()) else {}
     what = f"gathering {names.get(missing[0].param, 'a parameter')}"
-    reply = gather.request(channel, missing, what, method)
+    reply = gather.request(channel, missing, what, method, patient=True)
     if not reply.agreed:
         return served(missing, gather.fetch(missing, what, reply.values))
     with channel.agreed():

@@ -10,7 +10,6 @@ from ds_peft_patch.errors import UnsupportedError
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.tensors import pointers
 from ds_peft_patch.weights import transfer
-from ds_peft_patch.weights.device import note_write
 from ds_peft_patch.weights.param import raw
 from ds_peft_patch.wrapping import Call, T
 
@@ -43,7 +42,7 @@ def finish_backward(call: Call[T], optimizer: Optimizer) -> T:
         return call()
     for channel, weights in transfer.by_channel(sorted(waiting, key=lambda weight: weight.id)).items():
         what = "reducing the gradients of weights that the loss uses directly"
-        channel.reduce(what, ("outside", [weight.id for weight in weights]), optional=False)
+        channel.reduce(what, ("outside", [weight.id for weight in weights]))
         with channel.agreed(), raw():
             gradients.reduce_buckets(optimizer)  # They may hold the same weights' other gradients.
             for weight in weights:
@@ -62,7 +61,7 @@ def before_step(call: Call[T], optimizer: Optimizer) -> T:
     try:
         return call()
     finally:
-        note_write()
+        runtime.generation += 1
 
 
 def zero_grad(call: Call[T], optimizer: Optimizer) -> T:

@@ -37,10 +37,17 @@ class Engine:
         self.lockstep: GradientQueue | None = None  # if ranks may diverge
         self.changed = False  # whether modules or parameters may have been added since it was hooked
         self.running = False
+        self.backward_failed = False  # and its gradients are still in DeepSpeed's buffers
+        self.may_drop_gradients = False  # whether those buffers then hold nothing else that is wanted
         self.used_outside = False  # whether a trainable weight has ever been read outside its module
         self.outside: dict[ShardedParam, Tensor] = {}  # gradients from uses of weights outside their modules
         offload._zero_patch = self
         self._own(self.root.modules())
+
+    @property
+    def trains(self) -> bool:
+        deepspeed = self.deepspeed()
+        return not deepspeed or deepspeed.optimizer is not self.offload
 
     def await_prefetch(self, weight: ShardedParam) -> None:
         # It stays in the registry, so that DeepSpeed goes on to release it just as the other ranks do.

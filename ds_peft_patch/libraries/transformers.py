@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from typing import TYPE_CHECKING
 
 from ds_peft_patch import adapters
 from ds_peft_patch.engine import hooks
+from ds_peft_patch.ranks.stacks import is_bystander
 from ds_peft_patch.saving.save import Save
 from ds_peft_patch.weights import gather, loading, transfer
 from ds_peft_patch.weights.gather import StateDict
@@ -37,9 +39,18 @@ def save_from_trainer(call: Call[None], trainer: Trainer) -> None:
     """Told that there is no engine, Trainer calls the model's own `save_pretrained` on the saving rank."""
     model, engine = trainer.model, getattr(trainer, "deepspeed", None)
     is_engines_model = getattr(engine, "module", None) is model and not hasattr(model, "peft_config")
-    if not (weight := first_sharded(model)) or is_engines_model or not hasattr(model, "save_pretrained"):
+    if not (weight := first_sharded(model)):
         return call()
-    with replaced(trainer, "is_deepspeed_enabled", False), transfer.channel_of(weight).join("saving", "Trainer"):
+    channel = transfer.channel_of(weight)
+    # The engine's own way needs every rank, and writes a whole checkpoint unless it may gather.
+    if is_engines_model and not is_bystander() and len(channel.members("saving", "Trainer's engine")) == channel.size:
+        return call()
+    if not is_engines_model and not hasattr(model, "save_pretrained"):
+        return call()
+    if is_bystander():  # The training loop reads that flag too.
+        with replaced(twin := copy.copy(trainer), "is_deepspeed_enabled", False):
+            return call(self=twin)
+    with replaced(trainer, "is_deepspeed_enabled", False), channel.join("saving", "Trainer"):
         return call()
 
 
@@ -57,6 +68,6 @@ def generate(call: Call[T], model: PreTrainedModel, synced_gpus: bool | None) ->
     if all(weight.gathered_by_user for weight in weights):
         return call()
     channel = transfer.channel_of(weights[0])
-    with channel.join(f"generating with {type(model).__name__}", weights[0].id) as members:
+    with channel.join(f"generating with {type(model).__name__}", weights[0].id, patient=True) as members:
         on_engine = len(members) == channel.size and hooks.is_hooked(model)
         return call() if on_engine or synced_gpus else call(synced_gpus=False)

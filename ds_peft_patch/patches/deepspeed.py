@@ -65,11 +65,40 @@ def open_channel(call: Call[None], param: nn.Parameter) -> None:
 
 
 @names.SERVE_PEERS.wraps(f"{_OPTIMIZER}.step")
+def serve_no_half_written_step(call: Call[T], optimizer: Optimizer, /) -> T:
+    """It changes the shards, and another rank may have more batches."""
+    return engine.steps.optimizer_step(call, optimizer)
+
+
 @names.SERVE_PEERS.wraps(f"{_OPTIMIZER}.__init__")
+def serve_no_moving_shards(call: Call[T], module: nn.Module) -> T:
+    """It empties the shards for a moment."""
+    return engine.steps.start_optimizer(call, module)
+
+
 @names.SERVE_PEERS.wraps(f"{_ENGINE}.load_checkpoint")
-def serve_no_half_written_shards(call: Call[T]) -> T:
-    """These change the shards."""
-    return weights.write.by_deepspeed(call)
+def serve_no_half_loaded_shards(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
+    """It changes the shards."""
+    return engine.steps.load_checkpoint(call, deepspeed)
+
+
+@names.SERVE_PEERS.wraps(f"{_ENGINE}.save_checkpoint")
+def checkpoint_on_every_rank(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
+    """On one rank alone it hangs."""
+    return engine.steps.save_checkpoint(call, deepspeed)
+
+
+@names.ENGINE_TRACKING.wraps(f"{_ENGINE}.backward")
+def backward_together(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
+    """Another rank may have skipped it, and an error in it leaves gradients behind."""
+    return engine.steps.backward(call, deepspeed)
+
+
+@names.ENGINE_TRACKING.wraps(f"{_ENGINE}.zero_grad")
+@names.ENGINE_TRACKING.wraps(f"{_OPTIMIZER}.zero_grad")
+def give_up_failed_batch(call: Call[T], part: DeepSpeedEngine | Optimizer, /) -> T:
+    """Neither clears the buffers that a failed backward has filled."""
+    return engine.steps.zero_grad(call, part)
 
 
 @names.ENGINE_TRACKING.wraps(f"{_ENGINE}.__init__")
@@ -166,7 +195,7 @@ def finish_backward(call: Call[T], optimizer: Optimizer, /) -> T:
 
 @names.LOCKSTEP.wraps(f"{_OPTIMIZER}.step")
 def step_together(call: Call[T], optimizer: Optimizer, /) -> T:
-    """Another rank may have more batches."""
+    """Its collectives need no round each."""
     return engine.lockstep.step(call, optimizer)
 
 

@@ -26,6 +26,12 @@ def serve_while_elsewhere(_: ModuleType) -> AbstractContextManager[None]:
     return ranks.groups.serving()
 
 
+@names.SERVE_PEERS.installs("deepspeed")
+def defer_signal_handlers(_: ModuleType) -> AbstractContextManager[None]:
+    """One that saves could interrupt a round, or a step that is half written."""
+    return ranks.signals.intercepted()
+
+
 @names.SERVE_PEERS.wraps("torch:distributed.destroy_process_group", aliases=True)
 def stay_to_serve(call: Call[None], group: ProcessGroup | None) -> None:
     """Another rank may have yet to save."""

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ds_peft_patch import engine, runner, weights
+from ds_peft_patch import engine, runner, tensors, weights
 from ds_peft_patch.patches import names
 from ds_peft_patch.wrapping import Call, T
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from ds_peft_patch.engine.hooks import ModuleState
+    from ds_peft_patch.weights.gather import StateDict
 
 
 @names.EMBEDDING_FORWARD.installs("torch")
@@ -30,9 +31,11 @@ def share_partitioned_table(call: Call[nn.Embedding], embeddings: Tensor, freeze
 
 
 @names.LOAD_STATE_DICT.wraps("torch:nn.Module._load_from_state_dict")
-def load_into_shards(call: Call[None], module: nn.Module, /, local_metadata: dict[str, object]) -> None:
+def load_into_shards(
+    call: Call[None], module: nn.Module, /, state_dict: StateDict, prefix: str, local_metadata: dict[str, object]
+) -> None:
     """With `assign=True`, torch would replace the partitioned parameters."""
-    weights.loading.load(call, module, bool(local_metadata.get("assign_to_params_buffers")))
+    weights.loading.load(call, module, state_dict, prefix, bool(local_metadata.get("assign_to_params_buffers")))
 
 
 @names.DTYPE_CAST.wraps("torch:nn.Module._apply")
@@ -57,3 +60,17 @@ def leave_engine_behind(call: Call[ModuleState]) -> ModuleState:
 def adopt_copy(call: Call[None], module: nn.Module, /, state: ModuleState) -> None:
     """Nothing would gather for the copy."""
     engine.copies.set_state(call, module, state)
+
+
+@names.TRUE_WEIGHTS.wraps("torch:nn.Module._save_to_state_dict")
+def state_dict_beside_training(
+    call: Call[None], module: nn.Module, /, destination: StateDict, prefix: str, keep_vars: bool
+) -> None:
+    """Another thread may be gathering and releasing these weights."""
+    tensors.bystanders.add_to_state_dict(call, module, destination, prefix, keep_vars)
+
+
+@names.TRUE_WEIGHTS.wraps("torch:save")
+def save_one_step(call: Call[None], obj: object) -> None:
+    """It reads one weight after another, and another thread may step in between."""
+    tensors.bystanders.save(call, obj)

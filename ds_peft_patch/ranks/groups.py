@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import multiprocessing.util
 import os
 import sys
@@ -12,19 +11,20 @@ from collections.abc import Callable, Iterator
 import torch.distributed as dist
 
 from ds_peft_patch.errors import warn_once
-from ds_peft_patch.ranks.channel import Channel, Server
+from ds_peft_patch.ranks.channel import Channel
+from ds_peft_patch.ranks.rounds import Server
 from ds_peft_patch.ranks.transport import Transport
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.wrapping import Call, wrapped
 
 
-def channel_for(group: dist.ProcessGroup, server: Server) -> Channel:
+def channel_for(group: dist.ProcessGroup, server: Callable[[Channel], Server]) -> Channel:
     """The first call for a set of ranks waits for all of them."""
     if channel := runtime.channels_by_group.get(group):
         return channel
     ranks = tuple(dist.get_process_group_ranks(group))
     if ranks not in runtime.channels:
-        transport = _connect(ranks) if len(ranks) > 1 else None
+        transport = _connect(ranks, _timeout_of(group)) if len(ranks) > 1 else None
         runtime.channels[ranks] = Channel(ranks, ranks.index(dist.get_rank()), group, transport, server)
         if runtime.serving:
             _start_serving()
@@ -67,7 +67,7 @@ def _start_serving() -> None:
         channel.start_responder()
     if runtime.channels and not runtime.exit_hook:
         # Unlike atexit, this also runs in multiprocessing's children, and never in a forked data loader.
-        runtime.exit_hook = multiprocessing.util.Finalize(None, _at_exit, exitpriority=100)
+        runtime.exit_hook = multiprocessing.util.Finalize(None, _end_job, exitpriority=100)
 
 
 def _end_job() -> None:
@@ -76,20 +76,19 @@ def _end_job() -> None:
     runtime.end_job(failed=runtime.exit_failed or raising or not dist.is_initialized())
 
 
-def _at_exit() -> None:
-    gc.disable()  # A model that went out of scope with main() may be what another rank is about to save.
-    try:
-        _end_job()
-    finally:
-        gc.enable()
+def _timeout_of(group: dist.ProcessGroup) -> float:
+    """A job that has told torch to wait for hours must not be stopped by us after half of one."""
+    with contextlib.suppress(AttributeError, RuntimeError):  # Not every backend has options.
+        return max(group._get_backend(device).options._timeout.total_seconds() for device in group._device_types)
+    return 0
 
 
-def _connect(ranks: tuple[int, ...]) -> Transport | None:
+def _connect(ranks: tuple[int, ...], timeout: float) -> Transport | None:
     store = dist.distributed_c10d._get_default_store()
     if hasattr(store, "clone"):  # A connection of our own: the shared one is locked while the main thread waits on it.
         store = store.clone()
     restart, earlier = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), runtime.connections.get(ranks, 0)
-    transport = Transport(dist.PrefixStore(f"ds_peft_patch/{restart}/{earlier}/{hash(ranks)}", store), ranks)
+    transport = Transport(dist.PrefixStore(f"ds_peft_patch/{restart}/{earlier}/{hash(ranks)}", store), ranks, timeout)
     runtime.connections[ranks] = earlier + 1
     if transport.group:
         return transport

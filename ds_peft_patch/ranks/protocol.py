@@ -1,12 +1,14 @@
-"""What ranks tell each other in a round, and what follows from it.
+"""What ranks tell each other in a round, and what follows from it: a state machine with no network, clock or thread.
 
-Every rank sees the same posts and `decide` is a pure function of them, so all ranks reach the same decision.
+Every rank sees the same posts and `decide` is a pure function of them, so all ranks reach the same decision. `Member`
+is all that a rank carries from one round to the next.
 """
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
@@ -24,6 +26,18 @@ class Kind(IntEnum):
     LEAVE = auto()  # has finished, and stays to serve the others
 
 
+class Waited(IntEnum):
+    BRIEFLY = 0
+    ENOUGH = 1  # as long as this request waits for a rank that may only be late
+    TOO_LONG = 2  # DS_PEFT_PATCH_TIMEOUT
+
+
+class Writing(IntEnum):
+    NO = 0
+    OURS = 1  # a write of the plugin's, which reads only what it is not changing
+    FOREIGN = 2  # DeepSpeed's, inside which a user's hook may read anything
+
+
 class Post(NamedTuple):
     kind: int
     tag: int = 0  # digest of the request: equal tags are the same request
@@ -32,8 +46,9 @@ class Post(NamedTuple):
     order: int = 0  # of several reads, the lowest is served first
     size: int = 0  # READ: how many parameters. JOIN: how many ranks
     entered: int = 0  # collectives that the rank has entered
-    settled: int = 0  # its shards hold every write that had begun before this many collectives
-    impatient: int = 0  # it has waited long enough for absent ranks
+    writing: int = Writing.NO  # all ranks have agreed on a write, and this one has not finished it
+    waited: int = Waited.BRIEFLY
+    aside: int = 0  # a read by another thread than the one that trains, which may be anywhere
 
 
 class Verdict(Enum):
@@ -48,13 +63,43 @@ class Decision(NamedTuple):
     served: int | None = None  # the rank whose read all now serve
 
 
+@dataclass
+class Member:
+    writing: Writing = Writing.NO
+    # The count of collectives at which absent peers were last given up on, and how long this rank had waited. Until
+    # either rank moves on, a run of reads does not wait that long for each.
+    gave_up: tuple[int, float] | None = None
+
+    def credit(self, entered: int) -> float | None:
+        return self.gave_up[1] if self.gave_up and self.gave_up[0] == entered else None
+
+    def post(self, request: Post) -> Post:
+        return request._replace(writing=self.writing)
+
+    def advance(self, posts: Sequence[Post], decision: Decision, rank: int, writes: Writing, seconds: float) -> bool:
+        """Take in a round. Returns whether this rank's request is over, in one way or another.
+
+        `writes` is what the request begins if it is agreed, so all ranks begin to write in the same round.
+        """
+        mine, verdict = posts[rank], decision.verdicts[rank]
+        if mine.kind == Kind.ABSENT:
+            return False
+        if verdict is Verdict.AGREED and writes:
+            self.writing = max(self.writing, writes)
+        served = decision.served is not None and posts[decision.served].tag == mine.tag
+        served = served and (not mine.size or may_be_served(mine, posts))  # Those who ask who is here leave together.
+        without_peers = any(post.kind == Kind.ABSENT for post in posts) and (served or verdict is Verdict.ALONE)
+        self.gave_up = (mine.entered, seconds) if without_peers else None
+        return served or verdict is not Verdict.WAIT
+
+
 def digest(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest(), "little")
 
 
 def in_order(posts: Sequence[Post]) -> bool:
     """Whether the data group may be used: every rank is present and has entered the same collectives."""
-    return all(post.kind != Kind.ABSENT and post.entered == posts[0].entered for post in posts)
+    return all(not _is_elsewhere(post) and post.entered == posts[0].entered for post in posts)
 
 
 def decide(posts: Sequence[Post]) -> Decision:
@@ -62,13 +107,18 @@ def decide(posts: Sequence[Post]) -> Decision:
     same = first.kind != Kind.ABSENT and all(post.tag == first.tag for post in posts)
     if same and (first.kind != Kind.READ or in_order(posts)):
         return Decision([Verdict.AGREED] * len(posts))
-    joined = [p.kind == Kind.JOIN and sum(q.tag == p.tag for q in posts) == p.size for p in posts]
+    verdicts = [_by_itself(post, posts) for post in posts]
     readers = [rank for rank, post in enumerate(posts) if post.kind == Kind.READ]
-    if readers or any(joined):  # Someone can move on, and may yet come round to what the others want.
-        return Decision([Verdict.AGREED if done else Verdict.WAIT for done in joined], _next_read(posts, readers))
+    if readers or Verdict.AGREED in verdicts:  # Someone can move on, and may yet come round to what the others want.
+        ready = [rank for rank in readers if may_be_served(posts[rank], posts)]
+        return Decision(verdicts, min(ready, key=lambda rank: (posts[rank].order, posts[rank].size), default=None))
     if any(post.kind == Kind.ABSENT for post in posts):
         return Decision([_without_peers(post, posts) for post in posts])
     return Decision(_break_deadlock(posts))
+
+
+def _is_elsewhere(post: Post) -> bool:
+    return post.kind == Kind.ABSENT or bool(post.aside)
 
 
 def _overtaken(post: Post, posts: Sequence[Post]) -> bool:
@@ -76,24 +126,37 @@ def _overtaken(post: Post, posts: Sequence[Post]) -> bool:
     return any(other.entered > post.entered for other in posts)
 
 
-def _next_read(posts: Sequence[Post], readers: list[int]) -> int | None:
-    absent = [post for post in posts if post.kind == Kind.ABSENT]
-    for rank in sorted(readers, key=lambda rank: (posts[rank].order, posts[rank].size)):
-        reader = posts[rank]
-        if any(post.settled < reader.entered for post in absent):
-            continue  # That rank has yet to finish a step or a write that the reader has behind it.
-        if not absent or reader.impatient or _overtaken(reader, absent):
-            return rank
-    return None
+def _by_itself(post: Post, posts: Sequence[Post]) -> Verdict:
+    """What holds for a request whatever the ranks that are not party to it do."""
+    if post.kind == Kind.JOIN and sum(other.tag == post.tag for other in posts) == post.size:
+        return Verdict.AGREED
+    if post.kind != Kind.READ or may_be_served(post, posts):
+        return Verdict.WAIT
+    # A hook that reads halfway through a step can be served only by ranks that are at the same point of it.
+    in_step = post.writing == Writing.FOREIGN and not post.aside
+    passed = in_step and (_overtaken(post, posts) or not all(other.writing for other in posts))
+    return Verdict.FAIL if passed or post.waited == Waited.TOO_LONG else Verdict.WAIT
+
+
+def may_be_served(reader: Post, posts: Sequence[Post]) -> bool:
+    if reader.size and any(post.writing for post in posts):
+        if reader.aside or not reader.writing:
+            return False
+        if reader.writing == Writing.FOREIGN:
+            return all(post.writing and not _is_elsewhere(post) for post in posts)
+    # A rank that is merely late may be about to change its shards, so each must be known to be past the reader's line.
+    absent = [post for post in posts if (post.kind == Kind.ABSENT if reader.aside else _is_elsewhere(post))]
+    return bool(reader.waited) or all(post.entered > reader.entered for post in absent)
 
 
 def _without_peers(post: Post, posts: Sequence[Post]) -> Verdict:
-    overtaken = _overtaken(post, posts)
-    if post.kind in (Kind.OFFER, Kind.COLLECTIVE, Kind.LEAVE) and (overtaken or post.impatient):
+    overtaken, expired = _overtaken(post, posts), post.waited == Waited.TOO_LONG
+    if post.kind in (Kind.OFFER, Kind.COLLECTIVE, Kind.LEAVE) and (overtaken or post.waited):
         return Verdict.ALONE
-    if post.kind in (Kind.STEP, Kind.JOIN, Kind.WRITE) and overtaken:
+    if post.kind in (Kind.JOIN, Kind.WRITE) and (overtaken or expired):
         return Verdict.FAIL
-    return Verdict.FAIL if post.kind == Kind.WRITE and post.impatient else Verdict.WAIT
+    # Every job makes steps, and a thread of its own may run a collective ahead for a moment.
+    return Verdict.FAIL if post.kind == Kind.STEP and ((overtaken and post.waited) or expired) else Verdict.WAIT
 
 
 def _break_deadlock(posts: Sequence[Post]) -> list[Verdict]:

@@ -6,31 +6,27 @@ import contextlib
 import threading
 from collections.abc import Callable
 
-from ds_peft_patch.ranks.transport import Transport
+from ds_peft_patch.ranks.board import Board
+from ds_peft_patch.ranks.stacks import THREAD_PREFIX
 
-_IDLE_POLL = 0.1
+_RECHECK = 0.1  # The knock may be for a round that this rank had not reached, or have come in another thread's turn.
 
 
 class Responder(threading.Thread):
-    def __init__(self, transport: Transport, answer: Callable[[int], bool]) -> None:
-        """`answer(round)` takes part in the round that another rank waits in, and says whether it had to."""
-        super().__init__(name="ds_peft_patch responder", daemon=True)
-        self._transport, self._answer = transport, answer
-        self._stopping = threading.Event()
+    def __init__(self, board: Board, answer: Callable[[], None]) -> None:
+        """`answer` takes part in the round that another rank waits in, if there is one."""
+        super().__init__(name=f"{THREAD_PREFIX} responder", daemon=True)
+        self._board, self._answer = board, answer
+        self._stopping = False
 
     def run(self) -> None:
-        pause = _IDLE_POLL
-        with contextlib.suppress(RuntimeError):  # A peer or the store is gone. The rank finds out when it needs them.
-            while not self._stopping.wait(pause):
-                knock, lost = self._transport.store.multi_get(["knock", "lost"])
-                if lost:
-                    break
-                pause = 0.001 if self._answer(int(knock)) else min(pause * 1.3, _IDLE_POLL)  # Reads come in runs.
-            else:
-                return
-        with contextlib.suppress(RuntimeError):
-            self._transport.answer_roll_call()
+        with contextlib.suppress(RuntimeError):  # A peer is gone. The rank finds out when it needs the others.
+            while not self._stopping and not self._board.lost:
+                self._answer()
+                self._board.news.wait(_RECHECK)
+                self._board.news.clear()
 
     def stop(self) -> None:
-        self._stopping.set()
+        self._stopping = True
+        self._board.news.set()
         self.join(2)  # A daemon thread that is inside torch at exit can abort the process.

@@ -1,4 +1,4 @@
-"""Where a rank is in the user's source, for error messages."""
+"""A rank's threads: which of them runs the job, and where it is in the user's source."""
 
 from __future__ import annotations
 
@@ -7,17 +7,48 @@ import sys
 import threading
 import traceback
 
+import torch
+
+from ds_peft_patch.runtime import runtime
+
 _LIBRARIES = {"ds_peft_patch", "torch", "deepspeed", "peft", "transformers", "accelerate", "diffusers", "trl"}
+THREAD_PREFIX = "ds_peft_patch"
 
 
-def describe_main_thread() -> tuple[str, str]:
-    """The library call that the main thread is in, if any, and the user's line that made it."""
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def is_bystander() -> bool:
+    """Whether this thread runs beside the one that builds and trains the models. On a GPU, backward has its own."""
+    return threading.get_ident() != runtime.trainer and not runtime.thread.writes and not in_backward()
+
+
+def whereabouts() -> tuple[str, str]:
+    """The library call that this rank is in, if any, and the user's line that made it."""
+    ours = threading.current_thread().name.startswith(THREAD_PREFIX) or in_backward()
     call = ""
-    for frame, line in traceback.walk_stack(sys._current_frames().get(threading.main_thread().ident or 0)):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
+    top = sys._current_frames().get(runtime.trainer if ours else threading.get_ident())
+    for frame, line in traceback.walk_stack(top) if top else ():
+        module = frame.f_globals.get("__name__", "")
+        package, name = module.partition(".")[0], frame.f_code.co_name
         if package not in _LIBRARIES and package not in sys.stdlib_module_names:
             return call, f"{os.path.basename(frame.f_code.co_filename)}:{line}"
-        name = frame.f_code.co_name
         if package in _LIBRARIES - {"ds_peft_patch"} and "wrap" not in name and not name.startswith("_"):
-            call = f"{'dist' if 'distributed' in frame.f_globals['__name__'] else package}.{name}"
+            call = f"{'dist' if 'distributed' in module else package}.{name}"
     return call, "end of script"
+
+
+def doing(what: str) -> str:
+    """Completes "rank 0 is ...". `what` is the plugin's own name for it, if it has one."""
+    call, line = whereabouts()
+    return f"{what or (f'in {call}' if call else 'elsewhere')} ({line})"
+
+
+def is_in_collective() -> bool:
+    """Whether the training thread is in the code that starts one of DeepSpeed's or torch's, or waits for it."""
+    frame = sys._current_frames().get(runtime.trainer)
+    while frame and frame.f_globals.get("__name__", "").startswith("ds_peft_patch"):
+        frame = frame.f_back
+    module = frame.f_globals.get("__name__", "") if frame else ""
+    return module.startswith(("torch.distributed.distributed_c10d", "deepspeed.comm", "deepspeed.runtime.zero"))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import json
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -14,14 +15,16 @@ import torch
 import torch.distributed as dist
 
 from ds_peft_patch import settings
-from ds_peft_patch.errors import PeerError, RankMismatchError, warn_once
+from ds_peft_patch.errors import PeerError, RankMismatchError, describe, warn_once
+from ds_peft_patch.ranks import signals
+from ds_peft_patch.ranks.board import ROLL_CALL, Board
 from ds_peft_patch.ranks.protocol import Post
-from ds_peft_patch.ranks.stacks import describe_main_thread
+from ds_peft_patch.ranks.stacks import whereabouts
 
-TICK = 0.2  # seconds between looks at the store while waiting
+TICK = 0.2  # seconds between knocks while waiting
 _CONNECT = 60  # seconds for gloo to connect
 _SUSPICION = 30.0  # seconds after which a rank that has not come may be running without the plugin
-_ROLL_CALL = 1.5  # seconds in which a living rank answers
+_STUCK = 10.0  # seconds after which a signal's handler runs even in the middle of a round
 _POST = struct.Struct(f"<{len(Post._fields)}q")
 _LENGTH = struct.Struct("<q")
 _FIRST_FRAME = 512
@@ -30,13 +33,15 @@ _FIRST_FRAME = 512
 class Transport:
     """Only numbers, JSON and raw tensor bytes travel over it. Nothing is unpickled."""
 
-    def __init__(self, store: dist.Store, ranks: tuple[int, ...]) -> None:
+    def __init__(self, store: dist.Store, ranks: tuple[int, ...], group_timeout: float) -> None:
         """Connect. Leaves `group` None, on all ranks alike, if gloo cannot reach one of them."""
         self.ranks, self.rank, self.size = ranks, ranks.index(dist.get_rank()), len(ranks)
         self.store = store
         self.failure = ""
-        self._await_everyone("arrived", min(settings.timeout(), 86400))
-        store.multi_set(["knock", "lost"], ["-1", ""])
+        self._group_timeout = group_timeout
+        self._broken = ""  # why no further round can be played
+        self._await_everyone("arrived", min(self.timeout(), 86400))
+        self.board = Board(store, self.rank, self.size)
         self.group: dist.ProcessGroupGloo = None
         try:
             # Made directly, so that torch's own numbering of groups is the same as without the plugin.
@@ -52,6 +57,21 @@ class Transport:
         else:
             self.group = group
 
+    def timeout(self) -> float:
+        return settings.timeout(at_least=self._group_timeout)
+
+    @contextlib.contextmanager
+    def in_round(self) -> Iterator[None]:
+        """A round that breaks off leaves this rank's exchanges out of step with the others' for good."""
+        if self._broken:
+            raise PeerError(f"the ranks' connection has broken earlier: {self._broken}")
+        try:
+            yield
+        except BaseException as error:
+            self._broken = describe(error)
+            self.board.submit(lambda: self.store.add("lost", 1))
+            raise
+
     def exchange(self, post: Post, on_tick: Callable[[], None], first_tick: float) -> list[Post]:
         return [Post(*_POST.unpack(data)) for data in self._all_gather(_POST.pack(*post), on_tick, first_tick)]
 
@@ -66,7 +86,7 @@ class Transport:
 
     def wait(self, work: dist.Work, on_tick: Callable[[], None] | None = None, first_tick: float = TICK) -> None:
         """Finish a gloo collective, or raise once a rank is known to be lost."""
-        deadline, pause = time.monotonic() + max(settings.timeout(), 60), first_tick
+        began, pause = time.monotonic(), first_tick
         while True:
             try:
                 work.wait(timedelta(seconds=max(pause, 0.001)))  # On a time-out this raises and leaves it running.
@@ -75,29 +95,31 @@ class Transport:
                 if work.is_completed():
                     work.wait()
                     return
-            if self.store.get("lost") or time.monotonic() > deadline:
-                raise RuntimeError("a rank does not answer")
+            if self.board.lost:
+                raise RuntimeError("another rank has given up")
+            # A rank that is only late answers through its responder, a tick or two after the knock.
+            if time.monotonic() - began > self.timeout() + 5 * TICK:
+                raise RuntimeError("no answer within DS_PEFT_PATCH_TIMEOUT")
             if on_tick:
                 on_tick()
+            signals.run_pending(older_than=_STUCK)
             pause = TICK
 
-    def answer_roll_call(self) -> None:
-        self.store.multi_set([f"alive/{self.rank}", "lost"], ["1", "1"])
-
     def lost_peers(self, what: str, cause: BaseException) -> PeerError:
-        """After a failed transfer: find out who is gone."""
-        silent = list(range(self.size))
+        """After a failed transfer: tell the others, and find out who is gone."""
+
+        def call_roll() -> list[int]:
+            self.store.add("lost", 1)
+            return sorted(set(range(self.size)) - set(self.board.call_roll()))
+
+        self._broken = self._broken or describe(cause)
         try:
-            self.answer_roll_call()
-            deadline = time.monotonic() + _ROLL_CALL
-            while silent and time.monotonic() < deadline:
-                time.sleep(0.05)
-                silent = [rank for rank in silent if not self.store.check([f"alive/{rank}"])]
-            who = f"{self.names(silent)} died or exited" if silent else f"a transfer failed ({cause})"
-        except RuntimeError:
-            who = "rank 0 died or exited, and the rendezvous store with it,"
+            silent = self.board.submit(call_roll).result(2 * ROLL_CALL)
+            who = f"{self.names(silent)} died or exited, or is frozen," if silent else "a transfer failed"
+        except (RuntimeError, concurrent.futures.TimeoutError):
+            who = "rank 0 died or exited, or is frozen, and the rendezvous store with it,"
         return PeerError(
-            f"{who} while {self.names([self.rank])} was {what} ({describe_main_thread()[1]}).\n"
+            f"{who} while {self.names([self.rank])} was {what} ({whereabouts()[1]}): {cause}\n"
             "Look for the first error in the other ranks' logs, or for an out-of-memory kill, and restart the job."
         )
 
@@ -121,7 +143,7 @@ class Transport:
             if not (late := [rank for rank, key in enumerate(keys) if not self.store.check([key])]):
                 return ""
             return (
-                f"{self.names([self.rank])} ({describe_main_thread()[1]}) has waited {until:g} s for "
+                f"{self.names([self.rank])} ({whereabouts()[1]}) has waited {until:g} s for "
                 f"{self.names(late)}.\nImport ds_peft_patch on every rank, before the model is built."
             )
 

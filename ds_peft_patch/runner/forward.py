@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_peft_patch.architectures import registry
+from ds_peft_patch.ranks.stacks import in_backward
 from ds_peft_patch.runner import backward
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.tensors import pointers
@@ -73,7 +74,7 @@ class LazyParameters(dict[str, "nn.Parameter | None"]):
             return param
         if frames := runtime.thread.frames:
             frames[-1].hold([param])
-        elif gather.in_backward() and (weight := sharded(param)) and not weight.is_gathered:
+        elif in_backward() and (weight := sharded(param)) and not weight.is_gathered:
             return backward.for_recomputation(weight)
         return param
 

@@ -1,14 +1,15 @@
-"""The one save algorithm: choose the rank that writes, have the library write aside, and move its files into place."""
+"""The one save algorithm: choose the ranks that write, have the library write aside, and move its files into place."""
 
 from __future__ import annotations
 
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from ds_peft_patch.ranks.stacks import is_bystander
 from ds_peft_patch.saving import staging, streaming
 from ds_peft_patch.weights import gather, transfer
 from ds_peft_patch.weights.gather import StateDict
@@ -31,24 +32,26 @@ class Save:
     reads: Sequence[ShardedParam] = ()
     part_size: int | str | None = None
     willing: bool = True  # the caller's is_main_process
-    is_file: bool = False
     uploads: bool = False  # It uploads the folder that it writes, so it can work neither aside nor in parts.
 
     def run(self) -> None:
-        target = Path(self.target)
-        if self.uploads or (target.is_file() and not self.is_file):  # The libraries have their own words for that.
-            return self._write_at_once(os.fspath(self.target))
-        with _one_writer([*self.reads, *sharded_among((self.state or {}).values())], target, self.willing) as chosen:
-            if chosen:
-                with staging.staged(target.parent if self.is_file else target) as folder:
-                    self._write_into(folder, target)
+        target, weights = Path(self.target), [*self.reads, *sharded_among((self.state or {}).values())]
+        gather.refuse_tensor_parallel(weights, _WHAT)
+        with gather.pinned(weights, _WHAT), ExitStack() as stack:
+            if self.uploads or target.is_file():  # The libraries have their own words for the second.
+                return self._write_at_once(os.fspath(self.target))
+            aside = stack.enter_context(staging.hidden_folder(target)) if self.willing else None
+            with _one_writer_a_disk(weights, target, aside) as chosen:
+                if aside and chosen:
+                    self._write_into(aside, target)
+                    staging.publish(aside, target)
         return None
 
     def _write_into(self, folder: Path, target: Path) -> None:
         if (card := target / "README.md").is_file():
             shutil.copy(card, folder)  # PEFT updates the card that it finds.
         if self.state is None or self.part_size is None:
-            self._write_at_once(str(folder / target.name if self.is_file else folder))
+            self._write_at_once(str(folder))
         else:
             streaming.write_model(self.state, str(folder), self.part_size, self.write)
 
@@ -57,11 +60,15 @@ class Save:
 
 
 @contextmanager
-def _one_writer(weights: Sequence[ShardedParam], target: Path, willing: bool) -> Iterator[bool]:
-    """Of the ranks that save to `target` together, the lowest willing one. The others serve it until it is done."""
-    if all(weight.is_gathered for weight in weights):  # This works on one rank without the plugin, and so must here.
-        yield willing
+def _one_writer_a_disk(weights: Sequence[ShardedParam], target: Path, aside: Path | None) -> Iterator[bool]:
+    """Whether this rank writes. Of ranks that save together it does, unless it sees a lower rank's hidden folder.
+
+    The others serve the writers until they are done.
+    """
+    # The first works on one rank without the plugin, and so must here. A thread cannot hold up its rank's training.
+    if all(weight.has_copy for weight in weights) or is_bystander():
+        yield True
         return
     channel = transfer.channel_of(weights[0])
-    with channel.join(f"saving to {target}", os.path.normpath(target), bool(willing)) as members:
-        yield channel.rank == next((rank for rank, offers in members.items() if offers), None)
+    with channel.join(f"saving to {target}", os.path.normpath(target), aside.name if aside else "") as members:
+        yield not any(name and (target / name).exists() for rank, name in members.items() if rank < channel.rank)

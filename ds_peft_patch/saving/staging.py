@@ -13,15 +13,18 @@ _SHARD_OR_INDEX = re.compile(r"(.+)-\d{5}-of-\d{5}(\.\w+)|(.+)(\.\w+)\.index(\.\
 
 
 @contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """Yields the place to write what belongs in `folder`."""
+def hidden_folder(folder: Path) -> Iterator[Path]:
+    """The place to write what belongs in `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
         yield Path(name)
-        made = [path.relative_to(name) for path in Path(name).rglob("*") if path.is_file()]
-        for path in sorted(made, key=lambda path: (path.suffix == ".json", path)):  # An index goes after its shards.
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            os.replace(Path(name, path), folder / path)
+
+
+def publish(aside: Path, folder: Path) -> None:
+    made = [path.relative_to(aside) for path in aside.rglob("*") if path.is_file()]
+    for path in sorted(made, key=lambda path: (path.suffix == ".json", path)):  # An index goes after its shards.
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(aside / path, folder / path)
     # Loaders prefer a single file to an index, so an earlier save that was split differently must go.
     replaced = {_unsplit_name(path.name) for path in made if len(path.parts) == 1}
     for path in folder.iterdir():

@@ -5,6 +5,6 @@ from typing import TYPE_CHECKING
 from ds_peft_patch.lazy import submodules_of
 
 if TYPE_CHECKING:
-    from ds_peft_patch.tensors import export, intercept
+    from ds_peft_patch.tensors import bystanders, export, intercept
 else:
     __getattr__ = submodules_of(__name__)

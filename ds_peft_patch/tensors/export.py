@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_peft_patch.tensors import recent, views, whole
+from ds_peft_patch.weights import gather
 from ds_peft_patch.weights.alias import Alias, Intercepted, tracks, view_in, weight_behind
 from ds_peft_patch.weights.param import ShardedParam, raw
 from ds_peft_patch.wrapping import Call, T
@@ -34,7 +35,9 @@ def on_cpu(tensor: Tensor) -> Tensor:
 def with_whole_tensors(call: Call[T], tensors: Mapping[str, object]) -> T:
     if not isinstance(tensors, dict) or not any(isinstance(value, Intercepted) for value in tensors.values()):
         return call()
-    return call(tensors={key: on_cpu(v) if isinstance(v, Intercepted) else v for key, v in tensors.items()})
+    with gather.pinned([weight for weight in map(weight_behind, tensors.values()) if weight], "saving weights"):
+        tensors = {key: on_cpu(value) if isinstance(value, Intercepted) else value for key, value in tensors.items()}
+    return call(tensors=tensors)
 
 
 def reduce(tensor: Tensor, protocol: SupportsIndex) -> Any:
@@ -60,7 +63,7 @@ def describe(tensor: Tensor, **options: Any) -> str:
     """`repr`. Debuggers and loggers call it on any rank at any time, so it never communicates."""
     with raw():
         weight = weight_behind(tensor)
-        if not weight or weight.is_gathered:
+        if not weight or weight.has_copy:
             return repr(whole.plain(tensor).requires_grad_(tracks(tensor)))
         suffix = ", requires_grad=True" if tracks(tensor) else ""
         shape = tuple(views.shaped(tensor).shape)
@@ -86,7 +89,7 @@ def _read_only(array: ndarray) -> ndarray:
 
 def _unpadded(weight: ShardedParam, device: torch.device | str) -> Tensor:
     value = whole.plain(Alias.of(weight))
-    return value.to(device, copy=weight.is_gathered or value.untyped_storage().nbytes() != weight.nbytes)
+    return value.to(device, copy=value.untyped_storage().nbytes() != weight.nbytes)
 
 
 HANDLERS: dict[str, Callable[..., Any]] = {

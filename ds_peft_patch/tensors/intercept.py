@@ -64,7 +64,7 @@ class Interceptor(set[int]):
     def add(self, module: int) -> None:
         set.add(self, module)
         if not self.in_use:
-            self._begin_use()
+            runtime.thread.arriving.append(self)  # Until it is whole, a signal handler or a thread may still look.
 
     def discard(self, module: object) -> None:
         set.discard(self, module)
@@ -78,7 +78,7 @@ class Interceptor(set[int]):
 
     def refresh(self) -> None:
         weight = self.weight
-        if (self or weight.holds or weight.contexts or self.by_hand) and not weight.is_released:
+        if (self or weight.holds or weight.contexts or self.by_hand) and weight.has_copy:
             if not self.in_use:
                 self._begin_use()
         elif self.in_use:
@@ -176,7 +176,11 @@ def around_release(call: Call[None], params: Sequence[nn.Parameter], has_been_up
 def unwatched(call: Call[T]) -> T:
     """For DeepSpeed's busiest code, where looking at the caller of each access would cost too much."""
     with raw():
-        return call()
+        result = call()
+    arriving = runtime.thread.arriving
+    while arriving:
+        arriving.pop().refresh()
+    return result
 
 
 def with_placeholders(call: Call[T]) -> T:

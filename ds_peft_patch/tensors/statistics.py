@@ -50,6 +50,6 @@ def _summable(tensor: Tensor) -> ShardedParam | None:
     weight = source_of(tensor) if isinstance(tensor, Intercepted) else None
     if not weight or (torch.is_grad_enabled() and (tracks(tensor) or is_own_leaf(tensor))):
         return None
-    if weight.is_gathered or weight in runtime.exposed or not weight.is_plain or not weight.numel:
+    if weight.has_copy or weight in runtime.exposed or not weight.is_plain or not weight.numel:
         return None
     return weight if weight.dtype.is_floating_point and weight.padded_shard.dtype == weight.dtype else None

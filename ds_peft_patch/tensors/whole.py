@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_peft_patch.errors import UnsupportedError
+from ds_peft_patch.ranks.stacks import is_bystander
 from ds_peft_patch.tensors import autograd, recent, shardwise, views
 from ds_peft_patch.weights import convert, copies, gather, write
 from ds_peft_patch.weights.alias import (
@@ -159,7 +160,9 @@ def if_at_hand(tensor: Tensor) -> Tensor:
         return tensor
     if isinstance(source := tensor.source, Tensor):
         return _finish(tensor, source)
-    if source.interceptor is None or isinstance(source.param, Intercepted) or not source.is_gathered:
+    if source.interceptor is None or isinstance(source.param, Intercepted) or not source.has_copy:
+        return tensor
+    if is_bystander() and not source.contexts:
         return tensor
     return _finish(tensor, source.param if tensor.tracks else source.interceptor.lend())
 
@@ -178,7 +181,7 @@ def _read(weights: list[ShardedParam], what: str, unread: ShardedParam | None) -
             wholes[unread] = unread.data.new_empty(unread.shape)
         missing = [weight for weight in weights if weight not in wholes]
         for weight, value in zip(missing, gather.read(missing, what), strict=True):
-            fresh = not weight.is_gathered and not value.storage_offset()
+            fresh = not weight.has_copy and not value.storage_offset()
             wholes[weight] = value if fresh else value.clone(memory_format=torch.contiguous_format)
             if shared:
                 recent.remember(_IN_GRAPH, weight, wholes[weight])

@@ -40,27 +40,29 @@ def gather_if_partitioned(
 
 class _Entry(NamedTuple):
     weights: list[ShardedParam]
-    outer: set[ShardedParam]  # those that another context holds
+    outer: set[ShardedParam]  # those that stay gathered at its end
     stores: bool  # whether it has a modifier rank, and all ranks are in it
+    undo: ExitStack
 
 
 def enter(call: Call[None], context: GatheredParameters) -> None:
     """Leave to DeepSpeed only what is not held already: nested, it raises on 0.20 and empties the parameter on 0.16."""
     if not context.enabled:
         return call()
-    everything, weights = context.params, sharded_among(context.params)
-    outer = {weight for weight in weights if (weight.holds or weight.contexts) and weight.is_gathered}
-    write.keep_pointer_writes(weights)
-    together = _meet(weights, modifies=context.src_rank is not None)
-    context.params = [weight.param for weight in weights if weight not in outer]
-    try:
+    weights = sharded_among(context.params)
+    with ExitStack() as undo:
+        undo.callback(setattr, context, "params", context.params)
+        undo.enter_context(gather.engines_kept_out(weights, _ENTERING))
+        whole = [weight for weight in weights if weight.is_gathered]
+        write.keep_pointer_writes(weights)
+        stores = _meet(weights, modifies=context.src_rank is not None) and context.src_rank is not None
+        # An engine needs the same weights gathered on all ranks, and this one may be on its own.
+        outer = {weight for weight in whole if weight.holds or weight.contexts or (weight.engine and not stores)}
+        context.params = [weight.param for weight in weights if weight not in outer]
         if context.params:
             with transfer.channel_of(weights[0]).agreed(), seeing_placeholders():
                 call()
-    except BaseException:
-        context.params = everything
-        raise
-    entry = context._zero_patch = _Entry(weights, outer, together and context.src_rank is not None)
+        entry = context._zero_patch = _Entry(weights, outer, stores, undo.pop_all())
     for weight in weights:
         weight.enter_context(stores=entry.stores)
     if entry.stores:
@@ -72,8 +74,7 @@ def leave(call: Call[None], context: GatheredParameters) -> None:
     if "_zero_patch" not in vars(context):
         return call()
     entry: _Entry = vars(context).pop("_zero_patch")
-    with ExitStack() as stack:
-        stack.callback(setattr, context, "params", [weight.param for weight in entry.weights])
+    with entry.undo as stack:
         if entry.stores:
             return _store(call, context, entry)
         suspect = context.src_rank is not None and entry.weights[0].interceptor is None
@@ -95,6 +96,7 @@ def _meet(weights: list[ShardedParam], *, modifies: bool) -> bool:
     channel, *others = transfer.by_channel(weights)
     if others or not (missing or modifies):
         return True
+    transfer.reserve([weight for weight in missing if weight.is_plain])
     if modifies:
         amount = digest([weight.id for weight in missing])
         reply = channel.write(_ENTERING, "enter", [weight.id for weight in weights], amount=amount, optional=True)

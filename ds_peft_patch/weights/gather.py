@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ds_peft_patch.ranks.channel import Channel, Reply
+from ds_peft_patch.errors import UnsupportedError
+from ds_peft_patch.ranks.channel import Channel
+from ds_peft_patch.ranks.rounds import Reply
+from ds_peft_patch.ranks.stacks import in_backward, is_bystander
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import transfer
 from ds_peft_patch.weights.alias import Alias, source_of
 from ds_peft_patch.weights.param import ShardedParam, sharded, sharded_among, untracked
 
 StateDict = dict[str, Any]  # tensors, and whatever a module's get_extra_state returns
-
-
-def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def request(
@@ -39,6 +38,7 @@ def fetch(weights: Sequence[ShardedParam], what: str, served: Mapping[int, Tenso
         values |= {weight.id: runtime.exposed[weight][0].clone() for weight in weights if weight in runtime.exposed}
     for channel, shared in transfer.by_channel(weights).items():
         while missing := [weight for weight in shared if weight.id not in values]:
+            transfer.reserve([weight for weight in missing if weight.is_plain])
             reply = request(channel, missing, what, "read")
             values |= reply.values
             if reply.agreed:
@@ -51,10 +51,57 @@ def fetch(weights: Sequence[ShardedParam], what: str, served: Mapping[int, Tenso
 
 
 def read(weights: Sequence[ShardedParam], what: str) -> list[Tensor]:
-    """Whole values, with no communication for what is gathered already."""
-    missing = sorted({weight for weight in weights if not weight.is_gathered}, key=lambda weight: weight.id)
-    fetched = dict(zip(missing, fetch(missing, what), strict=True))
-    return [fetched.get(weight, weight.data) for weight in weights]
+    """Whole values, with no communication for what is gathered already. It changes no parameter's state."""
+    beside = is_bystander()
+    with pinned(weights if beside else [], what):
+        if beside:
+            _refuse_second_step(weights)
+        values = {weight: copy for weight in weights if (copy := weight.copy_at_hand()) is not None}
+        if beside:  # With one rank the copy is the shard, which the next step changes.
+            values = {weight: copy.clone() for weight, copy in values.items()}
+        missing = sorted(set(weights) - set(values), key=lambda weight: weight.id)
+        values.update(zip(missing, fetch(missing, what), strict=True))
+    return [values[weight] for weight in weights]
+
+
+@contextmanager
+def pinned(weights: Sequence[ShardedParam], what: str) -> Iterator[None]:
+    """All reads in the block are of one step, even while another thread trains: its next step waits."""
+    with ExitStack() as stack:
+        for channel in transfer.by_channel(weights) if is_bystander() else ():
+            stack.enter_context(channel.pinned(what))
+        yield
+
+
+@contextmanager
+def engines_kept_out(weights: Sequence[ShardedParam], what: str) -> Iterator[None]:
+    """For a block that changes what is gathered, which an engine in another thread would trip over."""
+    with ExitStack() as stack:
+        if is_bystander() and any(weight.engine for weight in weights):
+            stack.enter_context(runtime.running)
+            stack.enter_context(pinned(weights, what))
+        yield
+
+
+def refuse_tensor_parallel(weights: Iterable[ShardedParam], what: str) -> None:
+    if any(weight.is_tensor_parallel for weight in weights):
+        raise UnsupportedError(
+            f"{what} would give only this rank's slice of each layer, as the model is tensor-parallel too.\n"
+            "Call engine.save_16bit_model or engine.save_checkpoint on every rank."
+        )
+
+
+def _refuse_second_step(weights: Sequence[ShardedParam]) -> None:
+    thread = runtime.thread
+    if not thread.unread.isdisjoint(ids := [weight.id for weight in weights]):
+        thread.unread.difference_update(ids)
+        thread.read_in = runtime.generation if thread.read_in is None else thread.read_in
+        if thread.read_in != runtime.generation:
+            thread.unread.clear()
+            raise UnsupportedError(
+                "the weights changed while this thread was reading a state dict of them, so it would mix two steps.\n"
+                "Use ds_peft_patch.full_state_dict(model), or pass the state dict straight to torch.save."
+            )
 
 
 def values_of(tensors: Sequence[Tensor], what: str) -> list[Tensor]:
@@ -77,8 +124,10 @@ def with_parameters(model: nn.Module, given: Mapping[str, object] | None) -> Sta
 def whole_state(state: Mapping[str, object], what: str, device: torch.device | str | None = None) -> StateDict:
     """A `keep_vars` state dict with whole, detached tensors. Tied entries stay one tensor."""
     whole: dict[int, Tensor] = {}
-    for batch in transfer.batches((weight, weight.nbytes) for weight in sharded_among(state.values())):
-        whole |= {id(weight.param): value.to(device) for weight, value in zip(batch, read(batch, what), strict=True)}
+    refuse_tensor_parallel(weights := sharded_among(state.values()), what)
+    with pinned(weights, what):
+        for batch in transfer.batches((weight, weight.nbytes) for weight in weights):
+            whole |= {id(w.param): value.to(device) for w, value in zip(batch, read(batch, what), strict=True)}
     for value in state.values():
         if isinstance(value, Tensor) and id(value) not in whole:
             whole[id(value)] = value.detach().to(device, copy=isinstance(value, Alias))
@@ -92,6 +141,12 @@ def held(weights: Sequence[ShardedParam], what: str, *, stores: bool | None = Fa
     `stores` tells nested writes whether this context will store them. None hides it from them, and leaves the
     storing to the caller.
     """
+    with engines_kept_out(weights, what), _held(weights, what, stores):
+        yield
+
+
+@contextmanager
+def _held(weights: Sequence[ShardedParam], what: str, stores: bool | None) -> Iterator[None]:
     placeholders = {weight: weight.data for weight in weights if not weight.is_gathered}
     for weight in placeholders:
         weight.refuse_if_in_flight(what)

@@ -7,14 +7,21 @@ from torch import nn
 
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import transfer, write
+from ds_peft_patch.weights.alias import Intercepted
+from ds_peft_patch.weights.gather import StateDict
 from ds_peft_patch.weights.param import sharded, sharded_in
 from ds_peft_patch.wrapping import Call, T
 
 
-def load(call: Call[None], module: nn.Module, assigns: bool) -> None:
+def load(call: Call[None], module: nn.Module, state: StateDict, prefix: str, assigns: bool) -> None:
     """With `assign=True` torch replaces each parameter, which would leave it whole and unknown to the engine."""
     slots = {name: weight for name, param in module._parameters.items() if (weight := sharded(param))}
-    if not slots or not assigns or runtime.thread.sees_placeholders:
+    if not slots or runtime.thread.sees_placeholders:
+        return call()
+    released = [name for name in slots if prefix + name in state and isinstance(slots[name].param, Intercepted)]
+    if released and not runtime.thread.deferred:  # torch would bury the error in a list, with one for each weight.
+        write.agree([slots[name] for name in released], f"loading {prefix + released[0]}")
+    if not assigns:
         return call()
     try:
         call()

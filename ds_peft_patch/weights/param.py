@@ -127,6 +127,11 @@ class ShardedParam:
         return quantization_of(self.param)
 
     @property
+    def is_tensor_parallel(self) -> bool:
+        """Whether even the whole of it is only this rank's slice of a layer, as under AutoTP or Megatron."""
+        return bool(vars(self.param).get("tensor_model_parallel"))
+
+    @property
     def shard_numel(self) -> int:
         """With the padding, and so the same on all ranks."""
         return self.param.ds_tensor.ds_numel
@@ -176,10 +181,19 @@ class ShardedParam:
             engine.await_prefetch(self)
         return self.param.ds_status.name == "AVAILABLE"
 
+    def copy_at_hand(self) -> Tensor | None:
+        """The gathered copy, if there is one now. It waits for no prefetch: a stopped rank never joins one."""
+        data = self.data  # First, as the training thread may be releasing it.
+        return data if self.has_copy and data.shape == self.shape else None
+
+    @property
+    def has_copy(self) -> bool:
+        return self.param.ds_status.name == "AVAILABLE"
+
     @property
     def gathered_by_user(self) -> bool:
         """Whether code has asked for it to be whole, in a context or by `all_gather()`. Engines do so unasked."""
-        return self.is_gathered and bool(self.contexts or not (self.holds or self.param.ds_persist or self.engine))
+        return self.has_copy and bool(self.contexts or not (self.holds or self.param.ds_persist or self.engine))
 
     @property
     def stored_by_context(self) -> bool:
@@ -500,9 +514,3 @@ def modules_under(roots: Iterable[nn.Module]) -> list[nn.Module]:
             found[module] = None
             pending += reversed(module._modules.values())
     return list(found)
-
-
-def is_missing(value: object) -> bool:
-    """Whether `value` is a partitioned parameter that holds a placeholder."""
-    weight = sharded(value)
-    return weight is not None and not weight.is_gathered

@@ -8,8 +8,7 @@ from torch import Tensor
 from ds_peft_patch.weights.param import ShardedParam
 
 
-def of_shard(weight: ShardedParam, statistic: str) -> float:
-    shard = weight.shard
+def of_shard(shard: Tensor, statistic: str) -> float:
     return _compute(shard, statistic, torch.promote_types(shard.dtype, torch.float32)) if len(shard) else 0.0
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ds_peft_patch.ranks.channel import Channel
-from ds_peft_patch.weights import gather, transfer
-from ds_peft_patch.weights.device import compute_device, note_write
+from ds_peft_patch.weights import gather, transfer, write
+from ds_peft_patch.weights.device import compute_device
 from ds_peft_patch.weights.param import ShardedParam
 
 WHAT = "looking up rows of an Embedding"
@@ -41,10 +41,10 @@ def rows_are_cheaper(amounts: Sequence[int], table: ShardedParam) -> bool:
 def update(table: ShardedParam, ids: Tensor, change: Callable[[Tensor], Tensor]) -> None:
     """Store `change(rows)` for all ranks' `ids`, if all ranks are making this call."""
     channel = transfer.channel_of(table)
-    reply = channel.write(WHAT, "rows", [table.id], amount=len(ids), optional=True)
-    if not reply.agreed:
-        return
-    with channel.changing_shards(after_collective=False), channel.agreed(), channel.watched(WHAT), torch.no_grad():
+    with write.changing([table]), channel.agreed(), channel.watched(WHAT), torch.no_grad():
+        reply = channel.write(WHAT, "rows", [table.id], amount=len(ids), optional=True)
+        if not reply.agreed:
+            return
         everyone = torch.cat(_all_ids(ids, reply.amounts, channel)).unique()
         rows = change(_exchange_rows(table, [everyone] * channel.size, channel))
         (start, stop), width, shard = table.span, table.shape[1], table.shard
@@ -54,7 +54,6 @@ def update(table: ShardedParam, ids: Tensor, change: Callable[[Tensor], Tensor])
         if table.is_gathered:
             table.data[everyone] = rows.to(table.device, table.dtype)
         table.shard_changed(keep_precision=True)
-        note_write()
 
 
 def _all_ids(ids: Tensor, amounts: Sequence[int], channel: Channel) -> list[Tensor]:

@@ -15,13 +15,17 @@ from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import partials
 from ds_peft_patch.weights.device import accelerator, compute_device
 from ds_peft_patch.weights.param import ShardedParam
+from ds_peft_patch.weights.remains import Keeper, Remains
+from ds_peft_patch.wrapping import T
 
 OWN_TRANSFER = 1 << 20  # bytes from which a weight is gathered straight into its own buffer
 BUNDLE = 1 << 23  # bytes of smaller weights that share one transfer
 
+Servable = ShardedParam | Remains
+
 
 def channel_of(weight: ShardedParam) -> Channel:
-    return groups.channel_for(weight.group, _ShardServer())
+    return groups.channel_for(weight.group, _ShardServer)
 
 
 def by_channel(weights: Iterable[ShardedParam]) -> dict[Channel, list[ShardedParam]]:
@@ -31,10 +35,25 @@ def by_channel(weights: Iterable[ShardedParam]) -> dict[Channel, list[ShardedPar
     return grouped
 
 
-def all_gather(weights: Sequence[ShardedParam], channel: Channel, via_side_group: bool = False) -> list[Tensor]:
+def serve_from_now_on(weight: ShardedParam) -> None:
+    """Open its channel if need be, for which all ranks must come, and keep its shard while they may read it."""
+    server = channel_of(weight).server
+    if isinstance(server, _ShardServer) and server.keeper:
+        server.keeper.keep(weight)
+
+
+def reserve(weights: Sequence[Servable], via_side_group: bool = False) -> None:
+    """Try the memory for a gather. Once ranks have agreed on one, a rank that has none would break the job."""
+    device = torch.device("cpu") if via_side_group else compute_device()
+    sizes = [weight.numel * weight.padded_shard.element_size() for weight in weights]
+    if sum(sizes) >= BUNDLE:  # The caching allocator then has the blocks ready.
+        _ = [torch.empty_strided((size,), (1,), dtype=torch.uint8, device=device) for size in sizes]
+
+
+def all_gather(weights: Sequence[Servable], channel: Channel, via_side_group: bool = False) -> list[Tensor]:
     """Whole values of plain shards, each with storage of its own. Leaves the parameters as they are."""
     device = torch.device("cpu") if via_side_group else compute_device()
-    values: dict[ShardedParam, Tensor] = {}
+    values: dict[Servable, Tensor] = {}
     # A tensor made in inference mode cannot become a parameter's data.
     with torch.inference_mode(False), torch.no_grad():
         pending = []
@@ -75,8 +94,8 @@ def broadcast(tensors: Sequence[Tensor], source: int, channel: Channel) -> None:
             tensor.copy_(part.view(tensor.shape))
 
 
-def _bundles(weights: Sequence[ShardedParam], ranks: int) -> Iterator[list[ShardedParam]]:
-    by_dtype: dict[torch.dtype, list[tuple[ShardedParam, int]]] = {}
+def _bundles(weights: Sequence[Servable], ranks: int) -> Iterator[list[Servable]]:
+    by_dtype: dict[torch.dtype, list[tuple[Servable, int]]] = {}
     for weight in weights:
         shard = weight.padded_shard
         by_dtype.setdefault(shard.dtype, []).append((weight, shard.nbytes * ranks))
@@ -85,9 +104,9 @@ def _bundles(weights: Sequence[ShardedParam], ranks: int) -> Iterator[list[Shard
         yield from batches((weight, size) for weight, size in by_dtype[dtype] if size < OWN_TRANSFER)
 
 
-def batches(sized: Iterable[tuple[ShardedParam, int]]) -> Iterator[list[ShardedParam]]:
+def batches(sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
     """Runs of weights of at most BUNDLE bytes, or of one weight."""
-    batch: list[ShardedParam] = []
+    batch: list[T] = []
     total = 0
     for weight, size in sized:
         if batch and total + size > BUNDLE:
@@ -118,30 +137,42 @@ def _broadcast(tensor: Tensor, source: int, group: dist.ProcessGroup) -> dist.Wo
 
 
 class _ShardServer:
-    def objection(self, ids: Sequence[int]) -> str:
-        for weight in map(runtime.weights.get, ids):
-            if weight is None or weight.param.ds_tensor is None:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self.keeper = Keeper(channel.transport.board, channel.size) if channel.transport else None
+
+    def objection(self, ids: Sequence[int], *, moves: bool, via_side_group: bool) -> str:
+        for key in ids:
+            if (weight := runtime.weights.get(key) or runtime.shards.get(key)) is None:
                 return "that model no longer exists"
-            if not weight.is_plain:
+            if isinstance(weight, ShardedParam) and not weight.is_plain:
                 return f"the weights are {weight.format.value}"
             if len(weight.padded_shard) != weight.shard_numel:
                 return "the weights are offloaded by offload_states"
+        try:
+            reserve(_find(ids) if moves else [], via_side_group)
+        except RuntimeError as error:
+            return f"there is no memory to serve it ({error})"
         return ""
 
-    def serve(self, ids: Sequence[int], channel: Channel, via_side_group: bool, keep: set[int]) -> dict[int, Tensor]:
-        weights = [runtime.weights[key] for key in ids]
+    def serve(self, ids: Sequence[int], via_side_group: bool, keep: set[int]) -> dict[int, Tensor]:
+        weights = _find(ids)
         with _beside_main_stream(weights) if via_side_group else contextlib.nullcontext():
-            values = all_gather(weights, channel, via_side_group)
+            values = all_gather(weights, self._channel, via_side_group)
         return {key: value for key, value in zip(ids, values, strict=True) if key in keep}
 
     def summarize(self, weight_id: int, statistic: str) -> float:
-        weight = runtime.weights[weight_id]
+        (weight,) = _find([weight_id])
         with _beside_main_stream([weight]):
-            return partials.of_shard(weight, statistic)
+            return partials.of_shard(weight.shard, statistic)
+
+
+def _find(ids: Sequence[int]) -> list[Servable]:
+    return [runtime.weights.get(key) or runtime.shards[key] for key in ids]
 
 
 @contextlib.contextmanager
-def _beside_main_stream(weights: Sequence[ShardedParam]) -> Iterator[None]:
+def _beside_main_stream(weights: Sequence[Servable]) -> Iterator[None]:
     """The main stream may be stuck behind a NCCL collective that waits for the very rank that is asking."""
     devices = [device for weight in weights if (device := weight.padded_shard.device).type != "cpu"]
     if not devices:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TypedDict
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from ds_peft_patch.errors import PeerError, RankMismatchError, UnsupportedError, describe
-from ds_peft_patch.ranks.channel import Channel, Reply
-from ds_peft_patch.ranks.protocol import digest
+from ds_peft_patch.ranks.channel import Channel
+from ds_peft_patch.ranks.protocol import Writing, digest
+from ds_peft_patch.ranks.rounds import Reply
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import gather, transfer
 from ds_peft_patch.weights.device import note_write
@@ -73,7 +75,7 @@ def writing(weights: Sequence[ShardedParam], what: str, *, optional: bool = Fals
 
 def changing(weights: Iterable[ShardedParam]) -> AbstractContextManager[None]:
     """Around the round that agrees on a write, and the write."""
-    return _changing(transfer.by_channel(weights), after_collective=False)
+    return _changing(transfer.by_channel(weights), Writing.OURS)
 
 
 def assign(values: Mapping[ShardedParam, Tensor], what: str, *, keep_precision: bool = False) -> None:
@@ -183,17 +185,21 @@ def editing(
                 weight.data = original.copy_(weight.data) if kept and original.dtype == weight.dtype else original
 
 
-def by_deepspeed(call: Call[T]) -> T:
-    """Run one of DeepSpeed's own writes, which all begin with a collective."""
-    with _changing(runtime.channels.values(), after_collective=True):
+def by_deepspeed(call: Call[T], channels: Sequence[Channel], what: str) -> T:
+    """Run one of DeepSpeed's own writes."""
+    with _changing(channels, Writing.FOREIGN):
+        for channel in channels:
+            channel.reduce(what, what)
         return call()
 
 
 def partition_and_serve(call: Call[None], param: nn.Parameter) -> None:
     """DeepSpeed partitions `param`. All ranks are here, so it is the moment to open their channel."""
-    with _changing(runtime.channels.values(), after_collective=True):
-        call()
-        transfer.by_channel(sharded_among([param]))
+    runtime.trainer = threading.get_ident()
+    call()
+    note_write()
+    for weight in sharded_among([param]):
+        transfer.serve_from_now_on(weight)
 
 
 def fingerprint(tensor: Tensor) -> int:
@@ -212,11 +218,11 @@ def _odd_factors(device: torch.device) -> Tensor:
 
 
 @contextmanager
-def _changing(channels: Iterable[Channel], *, after_collective: bool) -> Iterator[None]:
+def _changing(channels: Iterable[Channel], writer: Writing) -> Iterator[None]:
     with ExitStack() as stack:
-        for channel in list(channels):
-            stack.enter_context(channel.changing_shards(after_collective=after_collective))
-        if runtime.weights or after_collective:
+        for channel in (channels := list(channels)):
+            stack.enter_context(channel.changing_shards(writer))
+        if channels:
             stack.callback(note_write)
         yield
 

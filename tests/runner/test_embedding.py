@@ -97,7 +97,7 @@ def test_from_pretrained(job, freeze, source_trains):
 
     plain, model = map(rebuild, job.pair())
     table = model.model.embed_tokens
-    assert (table.num_embeddings, table.embedding_dim, table.weight.numel()) == (89, 32, 0)
+    assert (table.num_embeddings, table.embedding_dim, gathered_names(table)) == (89, 32, [])
     job.train_plain(plain)
     job.train(job.engine(model))
     same(whole(table.weight), plain.model.embed_tokens.weight)

@@ -1,0 +1,280 @@
+"""Playing the protocol's rounds over a transport: asking for something, and serving the others meanwhile."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import struct
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from ds_peft_patch.errors import RankMismatchError, UnsupportedError, ZeroPatchError, warn_once
+from ds_peft_patch.ranks import signals, stacks
+from ds_peft_patch.ranks.counter import CollectiveCounter
+from ds_peft_patch.ranks.protocol import (
+    Decision,
+    Kind,
+    Member,
+    Post,
+    Verdict,
+    Waited,
+    Writing,
+    decide,
+    digest,
+    in_order,
+    may_be_served,
+)
+from ds_peft_patch.ranks.transport import TICK, Transport
+from ds_peft_patch.ranks.turns import Turns
+from ds_peft_patch.ranks.watchdog import Watchdog
+from ds_peft_patch.runtime import runtime
+
+PAUSE = "pause"  # the key with which a rank stops answering
+_PAUSE_TAG = digest((PAUSE, []))
+_REMEDIES = {
+    Kind.READ: "Weights that a step is changing can be read only by all ranks together. Read them after the step.",
+    Kind.WRITE: "Each rank holds a part of these weights, so make this call on every rank.",
+    Kind.JOIN: "Keep collectives of your own out of this call, or make them on every rank.",
+}
+_STEP_REMEDY = (
+    "Every rank must make the same backward, step and collective calls: give each as many batches. "
+    "A forward that only some ranks make needs torch.no_grad(), or DS_PEFT_PATCH_LOCKSTEP=1."
+)
+
+
+class Server(Protocol):
+    """The owner of the shards."""
+
+    def objection(self, ids: Sequence[int], *, moves: bool, via_side_group: bool) -> str:
+        """Why this rank cannot serve these weights, or "". `moves`: their shards are to travel."""
+
+    def serve(self, ids: Sequence[int], via_side_group: bool, keep: set[int]) -> dict[int, Tensor]:
+        """Join a gather, and return the values in `keep`."""
+
+    def summarize(self, weight_id: int, statistic: str) -> float:
+        """A number for this rank's shard."""
+
+
+@dataclass
+class Request:
+    kind: Kind
+    what: str  # for errors; completes "rank 0 is ..."
+    key: object = None  # ranks with equal keys and ids want the same
+    ids: Sequence[int] = ()
+    note: object = None  # in a read of weights, the statistic that is wanted in their place
+    amount: int = 0
+    order: int = 0
+    size: int = 0
+    patience: float | None = None  # seconds to wait for ranks that may be late, if not DS_PEFT_PATCH_TIMEOUT
+
+
+@dataclass
+class Reply:
+    agreed: bool = False  # every rank concerned made this request, and may now run collectives for it
+    notes: dict[int, Any] = field(default_factory=dict)  # JSON values by rank, of those that made this request
+    amounts: list[int] = field(default_factory=list)
+    values: dict[int, Tensor] = field(default_factory=dict)  # by id: all or part of a read that was served
+
+
+class Rounds:
+    """Without a transport, all ranks are taken to ask for the same."""
+
+    def __init__(self, rank: int, size: int, transport: Transport | None, counter: CollectiveCounter, server: Server):
+        self.rank, self.size, self.transport, self.counter, self.server = rank, size, transport, counter, server
+        self.member, self.turns = Member(), Turns()
+        self.watchdog = Watchdog(transport, counter) if transport else None
+        self.someone_paused = False  # whether the last round let a rank stop answering without the others
+        self.closed = False
+        self._pid = os.getpid()
+        self._round = 0
+
+    def ask(self, request: Request) -> Reply:
+        """Post `request` round after round, serving others' reads, until it is settled."""
+        self.refuse_fork(request.what)
+        writes = runtime.thread.writes if request.kind in (Kind.OFFER, Kind.WRITE, Kind.STEP) else Writing.NO
+        aside = request.kind == Kind.READ and stacks.is_bystander()
+        # The training thread counts on, so only what had begun before this read shows a peer to be past it.
+        entered = self.counter.read() if aside else None
+        credit = self.member.credit(self.counter.read()) if request.kind == Kind.READ else None
+        began, knock_after = time.monotonic() - (credit or 0), TICK if credit is None and not aside else 0
+        with signals.deferred(), self._waiting(request.what):
+            while True:
+                self.turns.take(to_write=bool(writes))
+                try:
+                    if not self.transport or self.closed:
+                        self.member.writing = max(self.member.writing, Writing(writes))
+                        return Reply(True, dict.fromkeys(range(self.size), request.note), [request.amount] * self.size)
+                    seconds = time.monotonic() - began
+                    mine = self._post(request, entered, seconds, aside)
+                    reply, moved = self._play(self.transport, request, mine, Writing(writes), seconds, knock_after)
+                finally:
+                    self.turns.give_back()
+                if reply:
+                    return reply
+                if moved:  # The others are busy, not gone.
+                    began = time.monotonic()
+                if not self.member.writing:
+                    signals.run_pending()
+
+    def answer(self) -> None:
+        """Post for this rank if another waits in a round that it has not entered."""
+        assert self.transport and self.watchdog
+        self.watchdog.check()
+        if self.transport.board.knocked == self._round and self.turns.take_if_free():
+            try:
+                if self.transport.board.knocked == self._round:
+                    absent = Request(Kind.ABSENT, "")
+                    self._play(self.transport, absent, self._post(absent, None, 0, False), Writing.NO, 0, TICK)
+            finally:
+                self.turns.give_back()
+
+    def refuse_fork(self, what: str) -> None:
+        if self.size > 1 and os.getpid() != self._pid:
+            raise UnsupportedError(
+                f"a forked process, such as a DataLoader worker, is {what or 'waiting for the ranks'}. That needs the "
+                "other ranks' shards, and a fork has no connection to them.\nRun the model in the rank's own process: "
+                "set num_workers=0, or call it in the training loop."
+            )
+
+    @contextlib.contextmanager
+    def watched(self, what: str) -> Iterator[None]:
+        """Turn a failed transfer into an error that names the lost rank. The others get one too, and do not hang."""
+        try:
+            yield
+        except ZeroPatchError:
+            raise
+        except RuntimeError as error:
+            if not self.transport:
+                raise
+            raise self.transport.lost_peers(what or "entering a collective", error) from error
+
+    @contextlib.contextmanager
+    def _waiting(self, what: str) -> Iterator[None]:
+        if not (watchdog := self.watchdog):
+            yield
+            return
+        watchdog.note_progress()
+        watchdog.asking = what
+        try:
+            with self.watched(what):
+                yield
+        finally:
+            watchdog.asking = None
+
+    def _post(self, request: Request, entered: int | None, seconds: float, aside: bool) -> Post:
+        assert self.transport
+        timeout = self.transport.timeout()
+        waited = Waited((seconds >= min(request.patience or timeout, timeout)) + (seconds >= timeout))
+        return self.member.post(
+            Post(
+                request.kind,
+                tag=0 if request.kind == Kind.ABSENT else digest((request.key, list(request.ids))),
+                note=0 if request.note is None else digest(request.note),
+                amount=request.amount,
+                order=request.order,
+                size=request.size or len(request.ids),
+                entered=self.counter.read() if entered is None else entered,
+                waited=waited,
+                aside=aside,
+            )
+        )
+
+    def _play(
+        self, transport: Transport, request: Request, mine: Post, writes: Writing, seconds: float, knock_after: float
+    ) -> tuple[Reply | None, bool]:
+        """One round. Returns the reply, if there is one yet, and whether it served a read."""
+        repeated = self.member.credit(mine.entered) is not None
+        with transport.in_round():
+            posts = transport.exchange(mine, self._keep_waiting, knock_after)
+            self._round += 1
+            verdicts, served = decision = decide(posts)
+            over = self.member.advance(posts, decision, self.rank, writes, seconds)
+            self.someone_paused = any(
+                post.tag == _PAUSE_TAG and verdict is Verdict.ALONE
+                for post, verdict in zip(posts, verdicts, strict=True)
+            )
+            reply, objection = self._follow_up(transport, request, posts, decision)
+            doings = transport.share(stacks.doing(request.what)) if Verdict.FAIL in verdicts else []
+        if served is not None and self.watchdog:
+            self.watchdog.note_progress()
+        if objection:
+            raise UnsupportedError(objection)
+        if verdicts[self.rank] is Verdict.FAIL:
+            raise self._mismatch(transport, request.kind, doings, list(reply.notes), mine.waited == Waited.TOO_LONG)
+        if over and served is not None and mine.waited and not repeated:
+            self._warn_of_absence(transport, posts)
+        return reply if over or reply.values else None, served is not None
+
+    def _follow_up(
+        self, transport: Transport, request: Request, posts: list[Post], decision: Decision
+    ) -> tuple[Reply, str]:
+        """The exchanges that a decision calls for. Returns what they bring, and why this rank's read was not served."""
+        (verdicts, served), mine = decision, posts[self.rank]
+        alike = [rank for rank, post in enumerate(posts) if post.tag == mine.tag]
+        reply = Reply(verdicts[self.rank] is Verdict.AGREED, dict.fromkeys(alike, request.note))
+        reply.amounts = [post.amount for post in posts]
+        if served is None and len({p.note for p, v in zip(posts, verdicts, strict=True) if v is Verdict.AGREED}) < 2:
+            return reply, ""
+        details = transport.share([request.ids if served == self.rank else [], request.note])
+        reply.notes = {rank: details[rank][1] for rank in alike}
+        ids, statistic = ([], None) if served is None else details[served]
+        if not ids:
+            return reply, ""
+        wanted = set(ids) & set(request.ids) if request.kind == Kind.READ else set()
+        via_side_group = not in_order(posts)
+        own = self.server.objection(ids, moves=not statistic, via_side_group=via_side_group)
+        for rank, objection in enumerate(transport.share(own)):
+            if objection:
+                return reply, "" if not wanted else (
+                    f"{transport.names([self.rank])} is {stacks.doing(request.what)} without the other ranks, but on "
+                    f"{transport.names([rank])} {objection}.\nMake this call on every rank."
+                )
+        if statistic:
+            reply.amounts = transport.share(to_bits(self.server.summarize(ids[0], statistic)))
+        else:
+            # A read that still has to wait, for a late rank or for a write, cannot take these values as its own.
+            keep = wanted if not request.note and may_be_served(mine, posts) else set()
+            reply.values = self.server.serve(ids, via_side_group, keep)
+        return reply, ""
+
+    def _keep_waiting(self) -> None:
+        assert self.transport and self.watchdog
+        self.transport.board.knock(self._round)
+        self.watchdog.check()
+
+    def _warn_of_absence(self, transport: Transport, posts: list[Post]) -> None:
+        mine = posts[self.rank]
+        if late := [rank for rank, p in enumerate(posts) if p.kind == Kind.ABSENT and p.entered <= mine.entered]:
+            warn_once(
+                f"{transport.names([self.rank])} ({stacks.whereabouts()[1]}) has stopped waiting for "
+                f"{transport.names(late)}, and reads the shards there as they are now. To spare the wait, have ranks "
+                "wait for each other in dist.barrier()."
+            )
+
+    def _mismatch(
+        self, transport: Transport, kind: Kind, doings: list[str], alike: list[int], timed_out: bool
+    ) -> Exception:
+        others: dict[str, list[int]] = {}
+        for rank, doing in enumerate(doings):
+            if rank not in alike:
+                others.setdefault(doing, []).append(rank)
+        elsewhere = " and ".join(
+            f"{transport.names(ranks)} {'is' if len(ranks) == 1 else 'are'} {doing}" for doing, ranks in others.items()
+        )
+        waited = " after DS_PEFT_PATCH_TIMEOUT seconds" if timed_out else ""
+        return RankMismatchError(
+            f"{transport.names([self.rank])} is {doings[self.rank]} but{waited} {elsewhere}.\n"
+            + _REMEDIES.get(kind, _STEP_REMEDY)
+        )
+
+
+def to_bits(number: float) -> int:
+    return struct.unpack("<q", struct.pack("<d", number))[0]
+
+
+def from_bits(bits: int) -> float:
+    return struct.unpack("<d", struct.pack("<q", bits))[0]

@@ -1,0 +1,88 @@
+"""Python's signal handlers run between any two lines of the main thread. Here they wait for a moment that is safe.
+
+That is how a handler can save: it never meets a round that is half played, or a step that is half written.
+"""
+
+from __future__ import annotations
+
+import functools
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import Any
+
+import torch
+
+from ds_peft_patch.runtime import runtime
+from ds_peft_patch.wrapping import wrapped
+
+Handler = Callable[[int, FrameType | None], object]
+
+
+class _Deferring:
+    def __init__(self, handler: Handler) -> None:
+        self.handler = handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        runtime.thread.signals.append((time.monotonic(), functools.partial(self.handler, number, frame)))
+        if not runtime.thread.deferring:
+            run_pending()
+
+
+class deferred:
+    """A context at whose end the handlers run. A class, as every round enters it."""
+
+    def __enter__(self) -> None:
+        runtime.thread.deferring += 1
+
+    def __exit__(self, *_: object) -> None:
+        thread = runtime.thread
+        thread.deferring -= 1
+        if thread.signals and not thread.deferring:
+            run_pending()
+
+
+def run_pending(older_than: float = 0) -> None:
+    """Run the handlers as a thread that is in the middle of nothing, whatever they have interrupted."""
+    pending = runtime.thread.signals
+    while pending and time.monotonic() - pending[0][0] >= older_than:
+        _, handler = pending.pop(0)
+        with runtime.thread.afresh(), torch._C._EnableTorchFunction():
+            handler()
+
+
+@contextmanager
+def intercepted() -> Iterator[None]:
+    """Put a `_Deferring` around each handler, out of sight of the program."""
+    install, look_up = signal.signal, signal.getsignal
+
+    def replace_all(change: Callable[[Any], Any]) -> None:
+        for number in signal.valid_signals() if threading.current_thread() is threading.main_thread() else ():
+            if (new := change(old := look_up(number))) is not old:
+                with suppress(OSError, ValueError):
+                    install(number, new)
+
+    replace_all(_wrap)
+    try:
+        with (
+            wrapped(signal, "signal", _install, aliases=True),
+            wrapped(signal, "getsignal", lambda original, *args, **kwargs: _unwrap(original(*args, **kwargs))),
+        ):
+            yield
+    finally:
+        replace_all(_unwrap)
+
+
+def _install(original: Callable[..., object], signalnum: int, handler: object) -> object:
+    return _unwrap(original(signalnum, _wrap(handler)))
+
+
+def _wrap(handler: Any) -> Any:
+    return _Deferring(handler) if callable(handler) and not isinstance(handler, _Deferring) else handler
+
+
+def _unwrap(handler: Any) -> Any:
+    return handler.handler if isinstance(handler, _Deferring) else handler

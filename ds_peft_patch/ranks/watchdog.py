@@ -1,0 +1,69 @@
+"""After a minute of any wait, in a round or in a collective, say once who waits for whom."""
+
+from __future__ import annotations
+
+import functools
+import time
+from concurrent.futures import Future
+
+from ds_peft_patch.errors import logger
+from ds_peft_patch.ranks import stacks
+from ds_peft_patch.ranks.board import ROLL_CALL, Status
+from ds_peft_patch.ranks.counter import CollectiveCounter
+from ds_peft_patch.ranks.transport import Transport
+
+REPORT_AFTER = 60.0
+
+
+class Watchdog:
+    def __init__(self, transport: Transport, counter: CollectiveCounter) -> None:
+        self._transport, self._counter = transport, counter
+        self.asking: str | None = None  # what this rank waits for in a round
+        self._count, self._since, self._checked = -1, time.monotonic(), False
+        self._report: Future[None] | None = None
+        self._said: set[str] = set()
+        transport.board.status = self._status
+
+    def note_progress(self) -> None:
+        self._since, self._checked = time.monotonic(), False
+
+    def check(self) -> None:
+        """A collective gives no sign that it waits, so ask the others whenever this rank has begun none for a while."""
+        if (count := self._counter.read()) != self._count:
+            self._count = count
+            self.note_progress()
+        waited = time.monotonic() - self._since
+        if waited > REPORT_AFTER and not self._checked:
+            self._checked = True
+            self._report = self._transport.board.submit(functools.partial(self._call_roll, count, self.asking))
+        if (report := self._report) and self._checked and waited > REPORT_AFTER + 3 * ROLL_CALL:
+            self._report = None
+            if not report.done():
+                self._say({self._transport.rank: self._status()}, "; nor does torch's store, which rank 0 hosts")
+
+    def _status(self) -> Status:
+        waits = self.asking is not None or stacks.is_in_collective()
+        return Status(self._counter.read(), waits, stacks.doing(self.asking or ""))
+
+    def _call_roll(self, count: int, asking: str | None) -> None:
+        board = self._transport.board
+        if board.store.add(f"reported/{count}/{asking}", 1) == 1:  # Of the ranks at one place, the first speaks.
+            self._say(board.call_roll())
+
+    def _say(self, answers: dict[int, Status], addition: str = "") -> None:
+        transport, mine = self._transport, answers[self._transport.rank]
+        if not mine.waits and all(answer.entered >= mine.entered for answer in answers.values()):
+            return
+        places: dict[str, list[int]] = {}
+        for rank in range(transport.size):
+            places.setdefault(answers[rank].doing if rank in answers else f"not answering{addition}", []).append(rank)
+        waiting = places[mine.doing]
+        awaited = [rank for rank in range(transport.size) if rank not in waiting]
+        if behind := [rank for rank in waiting if answers[rank].entered < mine.entered]:  # in the same line of code
+            waiting, awaited = [rank for rank in waiting if rank not in behind], sorted(awaited + behind)
+        lines = [f"{transport.names(ranks)} {'is' if len(ranks) == 1 else 'are'} {at}" for at, ranks in places.items()]
+        whom = transport.names(awaited) if awaited else "each other"
+        text = "\n  ".join([f"{transport.names(waiting)} waited {REPORT_AFTER:g} s for {whom} so far.", *lines])
+        if text not in self._said:
+            self._said.add(text)
+            logger.warning("ds_peft_patch: %s", text)
