@@ -94,6 +94,7 @@ class Runtime:
 
     def stop_serving(self) -> None:
         self.serving = False
+        self.shards.clear()
         for channel in self.channels.values():
             channel.stop_threads()
         if self.exit_hook:
@@ -123,6 +124,7 @@ class Runtime:
             channel.close()
         self.channels.clear()
         self.channels_by_group.clear()
+        self.shards.clear()
 
 
 runtime = Runtime()

@@ -44,7 +44,8 @@ def _call_impl(module: nn.Module, /, *args: object, **kwargs: object) -> object:
         if not in_backward():  # A checkpointed layer runs again in autograd's own thread.
             stack.enter_context(runtime.running)
             runtime.trainer = threading.get_ident()
-            steps.recover(engine)
+            if torch.is_grad_enabled():
+                steps.recover(engine)
         engine.absorb_additions()
         pointers.expire()
         if not engine.lockstep and not _everyone_runs(engine, module):

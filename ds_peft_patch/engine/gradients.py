@@ -145,12 +145,16 @@ def reduce_buckets(optimizer: DeepSpeedZeroOptimizer_Stage3) -> None:
         getattr(optimizer, _REDUCE)(*arguments)
 
 
-def discard(optimizer: DeepSpeedZeroOptimizer_Stage3) -> None:
-    """Drop all gradients since the last step, reduced or not."""
+def discard_unreduced(optimizer: DeepSpeedZeroOptimizer_Stage3) -> None:
+    for param in [param for group in getattr(optimizer, "fp16_groups", ()) for param in group]:
+        param.grad = None
     for bucket in getattr(optimizer, "ipg_buckets", {}).values():
         bucket.params.clear()
         bucket.elements = 0
     getattr(optimizer, "params_in_ipg_bucket", []).clear()  # 0.16
+
+
+def discard_reduced(optimizer: DeepSpeedZeroOptimizer_Stage3) -> None:
     optimizer.zero_grad()
     optimizer.grad_partitions_flat_buffer.zero_()
     if hooks := getattr(optimizer, "_backward_hook_state", None):  # not in 0.16

@@ -38,7 +38,10 @@ def backward(call: Call[T], deepspeed: DeepSpeedEngine) -> T:
         try:
             return call()
         except BaseException:
-            engine.backward_failed = True
+            engine.backward_failed, engine.outside = True, {}
+            gradients.discard_unreduced(deepspeed.optimizer)  # At once, as the error is often a lack of memory.
+            if engine.lockstep:
+                engine.lockstep.clear()
             # If this was the first backward since a step, there is nothing worth keeping.
             engine.may_drop_gradients = deepspeed.micro_steps % deepspeed.gradient_accumulation_steps() == 0
             raise
@@ -56,17 +59,14 @@ def recover(engine: Engine) -> None:
     if not engine.backward_failed or not engine.may_drop_gradients or not deepspeed:
         return
     channel = transfer.channel_of(sharded_in(engine.root)[0])
-    amounts = channel.reduce("going on after an error in backward", "recover", amount=channel.counter.read()).amounts
-    if len(set(amounts)) > 1:
+    if not channel.reduce("going on after an error in backward", "recover").in_order:
         raise RankMismatchError(
             "backward failed at different points on different ranks, and their collectives no longer match.\n"
             "Restart the job from a checkpoint."
         )
-    engine.backward_failed, engine.outside = False, {}
+    engine.backward_failed = False
     with channel.agreed():
-        if engine.lockstep:
-            engine.lockstep.clear()
-        gradients.discard(deepspeed.optimizer)
+        gradients.discard_reduced(deepspeed.optimizer)
         _reset_fetching(engine)
 
 

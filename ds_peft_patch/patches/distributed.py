@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ds_peft_patch import ranks
+from ds_peft_patch import ranks, weights
 from ds_peft_patch.patches import names
 from ds_peft_patch.wrapping import Call
 
@@ -24,6 +24,12 @@ def serve_before_collectives(_: ModuleType) -> AbstractContextManager[None]:
 def serve_while_elsewhere(_: ModuleType) -> AbstractContextManager[None]:
     """So may a rank that is busy, or at the end of its script."""
     return ranks.groups.serving()
+
+
+@names.SERVE_PEERS.installs("deepspeed")
+def keep_dropped_shards(_: ModuleType) -> AbstractContextManager[None]:
+    """So may a rank that has deleted the model."""
+    return weights.transfer.keeping_shards()
 
 
 @names.SERVE_PEERS.installs("deepspeed")

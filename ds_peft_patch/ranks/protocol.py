@@ -108,13 +108,13 @@ def decide(posts: Sequence[Post]) -> Decision:
     if same and (first.kind != Kind.READ or in_order(posts)):
         return Decision([Verdict.AGREED] * len(posts))
     verdicts = [_by_itself(post, posts) for post in posts]
-    readers = [rank for rank, post in enumerate(posts) if post.kind == Kind.READ]
-    if readers or Verdict.AGREED in verdicts:  # Someone can move on, and may yet come round to what the others want.
-        ready = [rank for rank in readers if may_be_served(posts[rank], posts)]
+    ready = [rank for rank, post in enumerate(posts) if post.kind == Kind.READ and may_be_served(post, posts)]
+    if ready or Verdict.AGREED in verdicts:  # Someone can move on, and may yet come round to what the others want.
         return Decision(verdicts, min(ready, key=lambda rank: (posts[rank].order, posts[rank].size), default=None))
-    if any(post.kind == Kind.ABSENT for post in posts):
-        return Decision([_without_peers(post, posts) for post in posts])
-    return Decision(_break_deadlock(posts))
+    if elsewhere := [post for post in posts if _is_elsewhere(post)]:
+        pairs = zip(posts, verdicts, strict=True)
+        return Decision([own if post.kind == Kind.READ else _without_peers(post, elsewhere) for post, own in pairs])
+    return Decision(verdicts if any(post.kind == Kind.READ for post in posts) else _break_deadlock(posts))
 
 
 def _is_elsewhere(post: Post) -> bool:

@@ -78,6 +78,7 @@ class Reply:
     notes: dict[int, Any] = field(default_factory=dict)  # JSON values by rank, of those that made this request
     amounts: list[int] = field(default_factory=list)
     values: dict[int, Tensor] = field(default_factory=dict)  # by id: all or part of a read that was served
+    in_order: bool = True  # every rank was present, and had entered the same collectives
 
 
 class Rounds:
@@ -216,7 +217,7 @@ class Rounds:
         (verdicts, served), mine = decision, posts[self.rank]
         alike = [rank for rank, post in enumerate(posts) if post.tag == mine.tag]
         reply = Reply(verdicts[self.rank] is Verdict.AGREED, dict.fromkeys(alike, request.note))
-        reply.amounts = [post.amount for post in posts]
+        reply.amounts, reply.in_order = [post.amount for post in posts], in_order(posts)
         if served is None and len({p.note for p, v in zip(posts, verdicts, strict=True) if v is Verdict.AGREED}) < 2:
             return reply, ""
         details = transport.share([request.ids if served == self.rank else [], request.note])
@@ -225,8 +226,7 @@ class Rounds:
         if not ids:
             return reply, ""
         wanted = set(ids) & set(request.ids) if request.kind == Kind.READ else set()
-        via_side_group = not in_order(posts)
-        own = self.server.objection(ids, moves=not statistic, via_side_group=via_side_group)
+        own = self.server.objection(ids, moves=not statistic, via_side_group=not reply.in_order)
         for rank, objection in enumerate(transport.share(own)):
             if objection:
                 return reply, "" if not wanted else (
@@ -238,7 +238,7 @@ class Rounds:
         else:
             # A read that still has to wait, for a late rank or for a write, cannot take these values as its own.
             keep = wanted if not request.note and may_be_served(mine, posts) else set()
-            reply.values = self.server.serve(ids, via_side_group, keep)
+            reply.values = self.server.serve(ids, not reply.in_order, keep)
         return reply, ""
 
     def _keep_waiting(self) -> None:

@@ -19,6 +19,10 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def is_our_thread() -> bool:
+    return threading.current_thread().name.startswith(THREAD_PREFIX)
+
+
 def is_bystander() -> bool:
     """Whether this thread runs beside the one that builds and trains the models. On a GPU, backward has its own."""
     return threading.get_ident() != runtime.trainer and not runtime.thread.writes and not in_backward()
@@ -26,7 +30,7 @@ def is_bystander() -> bool:
 
 def whereabouts() -> tuple[str, str]:
     """The library call that this rank is in, if any, and the user's line that made it."""
-    ours = threading.current_thread().name.startswith(THREAD_PREFIX) or in_backward()
+    ours = is_our_thread() or in_backward()
     call = ""
     top = sys._current_frames().get(runtime.trainer if ours else threading.get_ident())
     for frame, line in traceback.walk_stack(top) if top else ():

@@ -24,7 +24,7 @@ from ds_peft_patch.weights.alias import (
     weight_behind,
     with_tensors,
 )
-from ds_peft_patch.weights.param import ShardedParam, raw
+from ds_peft_patch.weights.param import ShardedParam, raw, sharded
 
 Function = Callable[..., Any]
 
@@ -95,6 +95,9 @@ def apply_function(apply: Function, args: Sequence[Any], kwargs: Mapping[str, An
     with raw():
         args = [if_at_hand(arg) if isinstance(arg, Tensor) else arg for arg in args]
         whole = _Copies([arg for arg in args if isinstance(arg, Tensor)], "applying an autograd.Function to a weight")
+        for tensor in whole.lazy:
+            if weight := sharded(tensor):
+                weight.mark_as_gathered(whole.values[id(tensor)])
     result = apply(*(whole.values.get(id(arg), arg) for arg in args), **kwargs)
     with raw():
         whole.store()

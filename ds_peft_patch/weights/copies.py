@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from ds_peft_patch.weights import construction, gather, write
+from ds_peft_patch.weights import construction, gather, transfer, write
 from ds_peft_patch.weights.alias import source_of
 from ds_peft_patch.weights.param import ShardedParam, sharded
 from ds_peft_patch.wrapping import Call
@@ -35,7 +35,9 @@ def derive(weight: ShardedParam, requires_grad: bool, what: str, *, share: bool)
     """A new partitioned parameter with the values of `weight`, or an ordinary one for a rank that is on its own."""
     with write.writing([weight], what, optional=True) as agreed:
         if agreed and weight.is_plain:
-            return weight.derive(requires_grad, share=share)
+            derived = weight.derive(requires_grad, share=share)
+            transfer.serve_from_now_on(derived)
+            return derived.param
     new = nn.Parameter(gather.read([weight], what)[0].clone(), requires_grad)
     if agreed:
         weight.partition_alike([new])

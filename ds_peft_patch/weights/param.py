@@ -228,6 +228,10 @@ class ShardedParam:
         self.data = value
         self._set_status("AVAILABLE")
 
+    def mark_as_gathered(self, value: Tensor) -> None:
+        """For a whole copy that code takes for the parameter. TRL's fused losses ask for its status."""
+        value.ds_status, value.ds_shape, value.ds_numel = type(self.param.ds_status).AVAILABLE, self.shape, self.numel
+
     def mark_in_flight(self) -> None:
         self._set_status("INFLIGHT")
 
@@ -386,7 +390,7 @@ class ShardedParam:
 
     # New weights
 
-    def derive(self, requires_grad: bool, *, share: bool) -> nn.Parameter:
+    def derive(self, requires_grad: bool, *, share: bool) -> ShardedParam:
         """A new partitioned parameter with this one's plain shard, or a copy of it. Every rank must make it."""
         shard = self.param.ds_tensor
         if not share:
@@ -401,7 +405,7 @@ class ShardedParam:
         if share:
             twin._twins = self._twins = self._twins or weakref.WeakSet([self])
             self._twins.add(twin)
-        return new
+        return twin
 
     @torch.no_grad()
     def partition_alike(self, params: list[nn.Parameter]) -> None:

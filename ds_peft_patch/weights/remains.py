@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ds_peft_patch.ranks.board import Board
+from ds_peft_patch.ranks.stacks import is_our_thread
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights.param import ShardedParam
 
@@ -29,6 +30,10 @@ class Remains:
     def padded_shard(self) -> Tensor:
         return self._holder.data
 
+    def leave_device(self) -> None:
+        """Code that deletes a model counts on having its GPU memory back at once."""
+        self._holder = self.padded_shard.cpu()
+
     @property
     def shard(self) -> Tensor:
         return self.padded_shard[: self._length]
@@ -40,6 +45,7 @@ class Keeper:
     def __init__(self, board: Board, ranks: int) -> None:
         self._board, self._ranks = board, ranks
         self._dropped: collections.deque[int] = collections.deque()  # by the garbage collector, in any thread
+        self._watched: set[int] = set()
         self._waiting: list[int] = []
         self._pause = self._next_poll = 0.0
         board.chore = self._count
@@ -47,7 +53,14 @@ class Keeper:
     def keep(self, weight: ShardedParam) -> None:
         if weight.is_plain and weight.id not in runtime.shards:
             runtime.shards[weight.id] = Remains(weight)
-            weakref.finalize(weight, self._dropped.append, weight.id).atexit = False
+        if weight.id not in self._watched:
+            self._watched.add(weight.id)
+            weakref.finalize(weight, self._drop, weight.id).atexit = False
+
+    def _drop(self, key: int) -> None:
+        if (remains := runtime.shards.get(key)) and not is_our_thread():  # Ours must never wait for the device.
+            remains.leave_device()
+        self._dropped.append(key)
 
     def _count(self) -> None:
         while self._dropped:

@@ -42,6 +42,15 @@ def serve_from_now_on(weight: ShardedParam) -> None:
         server.keeper.keep(weight)
 
 
+@contextlib.contextmanager
+def keeping_shards() -> Iterator[None]:
+    """For the weights from before the plugin was last enabled, whose channels are still open."""
+    for weight in list(runtime.weights.values()):
+        if weight.group in runtime.channels_by_group:
+            serve_from_now_on(weight)
+    yield
+
+
 def reserve(weights: Sequence[Servable], via_side_group: bool = False) -> None:
     """Try the memory for a gather. Once ranks have agreed on one, a rank that has none would break the job."""
     device = torch.device("cpu") if via_side_group else compute_device()

@@ -65,6 +65,15 @@ def test_merge_on_shards_equals_merge_on_whole_layers(job, ranks, monkeypatch):
 
 
 @pytest.mark.zero3(world_size=2)
+def test_merge_moves_no_frozen_weight(job):
+    plain, model = map(tiny.lora, job.pair())
+    with transfers() as moved:
+        merged = model.merge_and_unload()
+    assert not moved
+    job.same_weights(merged, plain.merge_and_unload())
+
+
+@pytest.mark.zero3(world_size=2)
 @pytest.mark.parametrize("dora", [False, True])
 def test_fresh_adapter_that_differs_by_rank_merges_as_rank_zeros(job, dora):
     plain, model = (tiny.lora(model, use_dora=dora) for model in job.pair())

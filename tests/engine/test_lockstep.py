@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ds_peft_patch
+from ds_peft_patch.ranks.protocol import Kind
 from ds_peft_patch.ranks.transport import Transport
 
 
@@ -118,12 +119,12 @@ def test_uneven_evaluation_between_steps(job, lockstep, monkeypatch):
         ("0", tiny.mixtral, False),
     ],
 )
-def test_step_makes_no_exchange_when_lockstep_is_off(job, setting, build, expected, monkeypatch):
+def test_step_makes_only_three_exchanges_when_lockstep_is_off(job, setting, build, expected, monkeypatch):
     monkeypatch.setenv("DS_PEFT_PATCH_LOCKSTEP", setting)
-    engine, exchanges, exchange = job.engine(job.pair(build)[1]), [], Transport.exchange
-    monkeypatch.setattr(Transport, "exchange", lambda *args: exchanges.append(args) or exchange(*args))
+    engine, kinds, exchange = job.engine(job.pair(build)[1]), set(), Transport.exchange
+    monkeypatch.setattr(Transport, "exchange", lambda *args: kinds.add(args[1][:2]) or exchange(*args))
     job.train(engine, lambda model, step, _: tiny.lm_loss(model, step, 0))
-    assert bool(exchanges) == expected
+    assert (len(kinds - {(Kind.ABSENT, 0)}) != 3) == expected  # forward, backward and step
 
 
 @pytest.mark.zero3(world_size=4)

@@ -81,3 +81,14 @@ def test_ranks_with_and_without_images(job):
     trainer.compute_loss = lambda model, inputs, **_: model(**inputs).loss
     trainer.train()
     same(weights(trainer.model), weights(plain), 1e-4)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_one_rank_saves_a_full_fine_tuning(job):
+    path = job.save(tiny.llama())
+    trainer = tiny.trainer(lambda: tiny.LlamaForCausalLM.from_pretrained(path), job.folder / "out", job.config)
+    trainer.train()
+    want = weights(trainer.model)
+    if job.rank == 0:
+        trainer.save_model(job.folder / "final")
+        same(saved(job.folder / "final"), want, 0)

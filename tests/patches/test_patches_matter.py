@@ -28,34 +28,40 @@ class Witness(NamedTuple):
     symptom: str  # a pattern for the ranks' tracebacks, or for their stacks if they hang
 
 
-EMPTY = r"torch.Size\(\[0\]\)"
-DIFFERENT = "Tensor-likes are not"
+DIFFERENT, WHOLE, MOVED = "Tensor-likes are not", "no longer partitioned", "assert not moved"
 WITNESSES = {
-    "embedding_forward": Witness(test_embedding.test_few_ids_move_rows_and_many_move_the_table, [], "assert not moved"),
+    "embedding_forward": Witness(test_embedding.test_few_ids_move_rows_and_many_move_the_table, [], MOVED),
     "embedding_from_pretrained": Witness(test_embedding.test_from_pretrained, [True, True], "SYMPTOM"),
-    "engineless_forward": Witness(test_engineless.test_forward, ["llama"], "SYMPTOM"),
-    "engine_tracking": Witness(test_merge.test_merged_model_trains_under_a_new_engine, [], "SYMPTOM"),
-    "generate": Witness(test_engineless.test_generate_to_different_lengths_and_alone, [False], "SYMPTOM"),
-    "gather_context": Witness(test_gathered.test_nesting_in_any_order, [], "SYMPTOM"),
+    "engineless_forward": Witness(test_engineless.test_one_block_is_gathered_at_a_time, [], r"assert set\(seen\) =="),
+    "engine_tracking": Witness(test_merge.test_merged_model_trains_under_a_new_engine, [], "'status': 'INFLIGHT'"),
+    "generate": Witness(test_engineless.test_generate_to_different_lengths_and_alone, [False], "_has_unfinished_seq"),
+    "gather_context": Witness(test_gathered.test_nesting_in_any_order, [], r"shape \(7, 5\) into \(0,\)"),
     "gather_wait": Witness(test_gathered.test_gather_of_several_parameters_is_complete, [], DIFFERENT),
-    "linear_bias": Witness(test_tuners.test_life_cycle, ["LORA, base biases"], "SYMPTOM"),
-    "lockstep": Witness(test_lockstep.test_random_call_patterns_train_as_one_process, [0], "SYMPTOM"),
-    "serve_peers": Witness(test_saving.test_one_rank_saves_a_merged_model, ["destroying the group"], "SYMPTOM"),
+    "linear_bias": Witness(test_tuners.test_life_cycle, ["LORA, base biases"], "local variable 'dim'"),
+    "lockstep": Witness(
+        test_lockstep.test_random_call_patterns_train_as_one_process, [0], "scalar tensor|does not require grad"
+    ),
+    "serve_peers": Witness(test_saving.test_one_rank_saves_a_merged_model, ["destroying the group"], "in exchange"),
     "true_weights": Witness(test_loading.test_cast_and_count, [], "assert 0 == 22496"),
-    "load_state_dict": Witness(test_loading.test_load_state_dict, [], "SYMPTOM"),
-    "dtype_cast": Witness(test_loading.test_cast_and_count, [], "SYMPTOM"),
-    "deepcopy": Witness(test_loading.test_deepcopy_is_independent_and_partitioned, [0], "SYMPTOM"),
+    "load_state_dict": Witness(test_loading.test_load_state_dict, [], WHOLE),
+    "dtype_cast": Witness(test_loading.test_cast_and_count, [], MOVED),
+    "deepcopy": Witness(test_loading.test_deepcopy_is_independent_and_partitioned, [0], WHOLE),
     "load_adapter": Witness(test_loading.test_transformers_own_adapter_support, [{}], DIFFERENT),
-    "model_save": Witness(test_saving.test_whole_model_is_saved_as_transformers_saves_it, [tiny.gpt2], "SYMPTOM"),
-    "trainer_save": Witness(test_trainer.test_merged_model_reloads, [], "SYMPTOM"),
-    "peft_create": Witness(test_merge.test_fresh_adapter_that_differs_by_rank_merges_as_rank_zeros, [True], "SYMPTOM"),
-    "peft_edit": Witness(test_loading.test_hotswap, [], "SYMPTOM"),
-    "peft_merge": Witness(test_merge.test_merge_train_on_and_save, [{}], "SYMPTOM"),
-    "peft_save": Witness(test_saving.test_failed_save_leaves_the_earlier_one_and_fails_on_all_ranks, [], "SYMPTOM"),
-    "peft_state_dict": Witness(test_saving.test_classification_head, [], "SYMPTOM"),
-    "diffusers_load": Witness(test_architectures.test_diffusers_loads_and_saves_partitioned, [{}], "SYMPTOM"),
-    "single_rank": Witness(test_launchers.test_trainer_without_a_launcher, [], "SYMPTOM"),
+    "model_save": Witness(
+        test_saving.test_whole_model_is_saved_as_transformers_saves_it, [tiny.gpt2], r"keys of the mappings|index\.json"
+    ),
+    "trainer_save": Witness(test_trainer.test_merged_model_reloads, [], "failed to find optimizer param"),
+    "peft_create": Witness(test_merge.test_multihead_attention_is_refused_before_anything_changes, [], "DID NOT RAISE"),
+    "peft_edit": Witness(test_loading.test_hotswap, [], WHOLE),
+    "peft_merge": Witness(test_merge.test_merge_moves_no_frozen_weight, [], MOVED),
+    "peft_save": Witness(test_saving.test_failed_save_leaves_the_earlier_one_and_fails_on_all_ranks, [], "== before"),
+    "peft_state_dict": Witness(test_saving.test_classification_head, [], "PartitionedTensor"),
+    "diffusers_load": Witness(
+        test_architectures.test_diffusers_loads_and_saves_partitioned, [{}], "meta tensor|_ds_zero_init_dtype"
+    ),
+    "single_rank": Witness(test_launchers.test_trainer_without_a_launcher, [], "No module named 'mpi4py'"),
 }
+HANGS = {"generate", "serve_peers"}
 RETIRED = {"num_parameters", "easyanimate"}  # true_weights does their work
 FOR_ONE_STACK = {"gather_wait": True, "linear_bias": True, "load_adapter": False}  # whether that is the old one
 
@@ -84,5 +90,5 @@ def test_witness_needs_the_patch(tmp_path, name):
         pytest.skip("forks its own ranks")
     with_it = outcome("", 120)
     assert with_it.ok, with_it.report()
-    without = outcome(name, 12)
+    without = outcome(name, 6 if name in HANGS else 120)
     assert re.search(witness.symptom, without.report(), re.DOTALL), without.report() or "it passes without"

@@ -2,10 +2,13 @@
 
 import os
 import signal
+import time
 from unittest import mock
 
+import psutil
 import pytest
 import tiny
+import torch
 import torch.distributed as dist
 from harness import await_file, saved
 
@@ -34,7 +37,7 @@ def test_write_by_one_rank(job, lockstep, monkeypatch):
 @pytest.mark.zero3(world_size=2)
 def test_write_gives_up_on_an_idle_rank_after_the_timeout(job, monkeypatch):
     model = tiny.lora(job.pair()[1])
-    monkeypatch.setenv("DS_PEFT_PATCH_TIMEOUT", "0.5")
+    monkeypatch.setenv("DS_PEFT_PATCH_TIMEOUT", "2")
     if job.rank == 0:
         with pytest.raises(RankMismatchError, match="after DS_PEFT_PATCH_TIMEOUT seconds rank 1 is elsewhere"):
             model.merge_adapter()
@@ -43,12 +46,58 @@ def test_write_gives_up_on_an_idle_rank_after_the_timeout(job, monkeypatch):
 
 
 @pytest.mark.zero3(world_size=2)
-def test_unequal_numbers_of_backward_calls(job, monkeypatch):
-    monkeypatch.setenv("DS_PEFT_PATCH_LOCKSTEP", "1")
+@pytest.mark.parametrize("lockstep", ["0", "1"])
+def test_unequal_numbers_of_backward_calls(job, monkeypatch, lockstep):
+    monkeypatch.setenv("DS_PEFT_PATCH_LOCKSTEP", lockstep)
     _, _, engine = job.trained()
-    with pytest.raises(RankMismatchError, match=r"(?s)end of backward \(harness.py:\d+\).*as many batches"):
+    with pytest.raises(RankMismatchError, match=r"(?s)rank 1 is (running|reducing).*as many batches"):
         job.train(engine, steps=1 + job.rank)
+        engine.step()
+
+
+@pytest.mark.zero3(world_size=2)
+def test_extra_batch_against_a_barrier_and_a_skipped_backward(job):
+    plain, model, engine = job.trained()
+    if job.rank == 1:
+        with pytest.raises(RankMismatchError, match=r"running PeftModel.* but rank 0 is in dist.barrier"):
+            job.train(engine, steps=1)
+    dist.barrier()
+    with pytest.raises(RankMismatchError, match="is starting backward"):
+        loss = tiny.lm_loss(engine, 0, job.rank)
+        engine.backward(loss) if job.rank else tiny.lm_loss(engine, 1, job.rank)
+    job.same_weights(model, plain)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_forked_worker_is_told_at_once(job):
+    _, encoder = job.pair()
+    loader = torch.utils.data.DataLoader([0], collate_fn=lambda _: encoder(tiny.ids()), num_workers=1, timeout=60)
+    with pytest.raises(ds_peft_patch.UnsupportedError, match="a forked process, such as a DataLoader worker"):
+        next(iter(loader))
+    dist.barrier()
+
+
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_frozen_rank_is_noticed_by_the_timeout(job, frozen):
+    def run():
+        _, model = job.pair()
+        os.environ["DS_PEFT_PATCH_TIMEOUT"] = "1"
+        (job.folder / str(job.rank)).write_text(str(os.getpid()))
         dist.barrier()
+        if job.rank == frozen:
+            os.kill(os.getpid(), signal.SIGSTOP)
+            return
+        peer = psutil.Process(int((job.folder / str(frozen)).read_text()))
+        while peer.status() != psutil.STATUS_STOPPED:
+            time.sleep(0.01)
+        with pytest.raises(PeerError, match=f"rank {frozen} died or exited, or is frozen.*DS_PEFT_PATCH_TIMEOUT"):
+            ds_peft_patch.full_state_dict(model)
+        peer.resume()
+
+    if tiny.device() != "cpu":
+        pytest.skip("forks its own ranks")
+    outcome = launcher.run_forked(run, 2, timeout=40)
+    assert outcome.ok, outcome.report()
 
 
 @pytest.mark.parametrize("operation", ["gather", "merge", "save"])

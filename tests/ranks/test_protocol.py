@@ -2,29 +2,32 @@ import itertools
 
 import pytest
 
-from ds_peft_patch.ranks.protocol import Kind, Post, Verdict, decide
+from ds_peft_patch.ranks.protocol import Kind, Post, Verdict, Waited, Writing, decide
 
 WAIT, AGREED, ALONE, FAIL = Verdict
 
 
 def post(kind, **fields):
-    entered = fields.get("entered", 5)
-    return Post(kind, **{"tag": int(kind), "entered": entered, "settled": entered} | fields)
+    return Post(kind, **{"tag": int(kind), "entered": 5, "size": int(kind == Kind.READ)} | fields)
 
 
 @pytest.mark.parametrize(
     ("peer", "reader", "served"),
     [
         ({}, {}, False),
-        ({}, {"impatient": 1}, True),
+        ({}, {"waited": Waited.ENOUGH}, True),
         ({"entered": 6}, {}, True),
-        ({"entered": 4}, {"impatient": 1}, False),
-        ({"entered": 6, "settled": 4}, {}, False),
+        ({"entered": 4}, {}, False),
+        ({"entered": 6, "writing": Writing.FOREIGN}, {"waited": Waited.ENOUGH}, False),
     ],
-    ids=["peer may be slow", "waited enough", "peer waits for us", "peer is behind", "peer is in the last step"],
+    ids=["peer may be late", "waited enough", "peer waits for us", "peer is behind", "peer is in the last step"],
 )
 def test_when_a_responder_serves(peer, reader, served):
     assert (decide([post(Kind.READ, **reader), post(Kind.ABSENT, **peer)]).served == 0) == served
+
+
+def test_every_absent_rank_must_be_past_the_read():
+    assert decide([post(Kind.READ), post(Kind.ABSENT, entered=6), post(Kind.ABSENT)]).served is None
 
 
 def test_the_read_that_is_furthest_behind_goes_first():

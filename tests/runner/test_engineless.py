@@ -1,9 +1,7 @@
-import gc
 import inspect
 import time
 import weakref
 
-import deepspeed
 import pytest
 import tiny
 import torch
@@ -199,17 +197,6 @@ def test_plugin_enabled_after_the_model_was_built(job):
     job.same_weights(trained.merge_and_unload(), trained_plain.merge_and_unload())
     with ds_peft_patch.disabled(), pytest.raises(RuntimeError, match="'weight' must be 2-D"):
         model(tiny.ids())
-
-
-@pytest.mark.zero3(world_size=2)
-def test_deleted_model_is_freed(job):
-    with deepspeed.zero.Init(config_dict_or_path=job.config):
-        model = nn.Sequential(nn.Linear(3, 3))
-    model(tiny.noise(3))
-    shard = weakref.ref(model[0].weight.ds_tensor)
-    del model
-    gc.collect()
-    assert shard() is None
 
 
 @pytest.mark.zero3(world_size=2)

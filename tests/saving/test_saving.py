@@ -3,6 +3,7 @@ import os
 import time
 from unittest import mock
 
+import deepspeed
 import peft
 import pytest
 import tiny
@@ -12,6 +13,7 @@ from harness import await_file, same, saved, transfers, weights
 from peft import get_peft_model_state_dict
 
 import ds_peft_patch
+from ds_peft_patch.ranks import channel
 from ds_peft_patch.ranks.transport import Transport
 from ds_peft_patch.saving import staging
 
@@ -39,7 +41,8 @@ def test_classification_head(job):
     plain, model = (tiny.lora(model, task_type="SEQ_CLS") for model in job.pair(tiny.classifier))
     job.train_plain(plain, loss)
     job.train(job.engine(model), loss)
-    same(get_peft_model_state_dict(model), get_peft_model_state_dict(plain))
+    same(state := get_peft_model_state_dict(model), get_peft_model_state_dict(plain))
+    assert {type(value) for value in state.values()} == {torch.Tensor}
     job.same_weights(model.merge_and_unload(), plain.merge_and_unload())
 
 
@@ -79,6 +82,7 @@ def test_one_rank_saves_while_the_others_train_on(job, lockstep, monkeypatch):
 @pytest.mark.zero3(world_size=2)
 @pytest.mark.parametrize("others", ["in a barrier", "idle", "destroying the group"])
 def test_one_rank_saves_a_merged_model(job, others):
+    channel.PATIENCE = 1 if others == "idle" else 1000
     plain, model = (each.merge_and_unload() for each in job.trained()[:2])
     if job.rank == 0:
         model.save_pretrained(job.folder / "merged", max_shard_size=20_000)
@@ -142,6 +146,30 @@ def test_ranks_that_save_to_their_own_folders_each_write(job):
     plain, model, _ = job.trained()
     model.save_pretrained(job.folder / f"rank{job.rank}")
     same(saved(job.folder / f"rank{job.rank}"), get_peft_model_state_dict(plain))
+
+
+@pytest.mark.zero3(world_size=3)
+def test_each_node_gets_the_save_and_one_of_its_ranks_writes(job):
+    plain, model, _ = job.trained()
+    (node := job.folder / f"node{min(job.rank, 1)}").mkdir(exist_ok=True)
+    os.chdir(node)
+    with mock.patch("os.replace", wraps=os.replace) as writes:
+        model.save_pretrained("adapter")
+    same(saved(node / "adapter"), get_peft_model_state_dict(plain))
+    assert writes.called == (job.rank < 2)
+
+
+@pytest.mark.skipif(tiny.OLD_STACK, reason="DeepSpeed 0.16 has no AutoTP beside ZeRO-3")
+@pytest.mark.zero3(world_size=4)
+def test_tensor_parallel_model_is_refused_before_anything_is_written(job):
+    torch.manual_seed(0)
+    model, optimizer = tiny.llama(intermediate_size=64), {"type": "Adam", "params": {"torch_adam": True}}
+    job.configure(tensor_parallel={"autotp_size": 2}, optimizer=optimizer)
+    deepspeed.initialize(model=model, model_parameters=model.parameters(), config=job.config)
+    for save in (lambda: model.save_pretrained(job.folder / "saved"), lambda: ds_peft_patch.full_state_dict(model)):
+        with pytest.raises(ds_peft_patch.UnsupportedError, match="tensor-parallel"):
+            save()
+    assert not (job.folder / "saved").exists()
 
 
 @pytest.mark.zero3(world_size=2)

@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 import transformers as tf
-from harness import gathered_names, same, saved, weights, whole
+from harness import gathered_names, same, saved, transfers, weights, whole
 from peft import set_peft_model_state_dict
 from peft.utils.hotswap import hotswap_adapter
 from torch import nn
@@ -23,6 +23,7 @@ def test_load_state_dict(job):
         state = {key: value + 1 for key, value in state.items()}
         model.load_state_dict(state, assign=assign)
         same(weights(model), state, 0)
+        assert all(hasattr(param, "ds_id") for param in model.parameters()), "no longer partitioned"
         assert not gathered_names(model)
     model.load_state_dict({key: value + job.rank for key, value in state.items()})
     model.load_state_dict(model.state_dict())
@@ -79,6 +80,7 @@ def test_hotswap(job):
     adapter = str(job.save(tiny.lora(tiny.llama()), "adapter"))
     for each in (plain, model):
         hotswap_adapter(each, adapter, "default")
+    assert all(hasattr(param, "ds_id") for param in model.parameters()), "no longer partitioned"
     same(peft.get_peft_model_state_dict(model), peft.get_peft_model_state_dict(plain), 0)
 
 
@@ -115,7 +117,10 @@ def test_deepspeed_checkpoint_resumes(job, threshold):
 
 @pytest.mark.zero3(world_size=3)
 def test_cast_and_count(job):
-    plain, model = (model.to(torch.bfloat16) for model in job.pair())
+    pair = job.pair()
+    with transfers() as moved:
+        plain, model = (model.to(torch.bfloat16) for model in pair)
+    assert not moved
     same(weights(model), weights(plain), 0)
     same(model(tiny.ids()).logits, plain(tiny.ids()).logits, 0)
     for options in ({}, {"exclude_embeddings": True}):
@@ -152,7 +157,7 @@ def test_deepcopy_is_independent_and_partitioned(job, threshold):
         copies.append((copy.deepcopy(plain), copy.deepcopy(model)))
     for want, got in copies:
         same(got(tiny.ids()).logits, want(tiny.ids()).logits)
-        assert all(hasattr(param, "ds_id") for param in got.parameters())
+        assert all(hasattr(param, "ds_id") for param in got.parameters()), "no longer partitioned"
         assert not gathered_names(got)
         assert got.lm_head.weight is got.model.embed_tokens.weight
     job.train_plain(want)
