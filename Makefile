@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install -qq --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench venv
+.PHONY: demo test lint bench chaos venv
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m ds_peft_patch demo $(ARGS)
@@ -22,6 +22,9 @@ lint: venv
 
 bench: venv
 	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: venv
+	CHAOS_SEEDS=0-499 $(BIN)/python -m pytest tests/ranks/test_chaos.py $(ARGS)
 
 venv: $(VENV)/.test
 

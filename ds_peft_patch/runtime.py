@@ -38,6 +38,7 @@ class ThreadState(threading.local):
         # For each open GatheredParameters with a modifier_rank, the other weights that this rank alone has changed.
         self.deferred: list[list[ShardedParam]] = []
         self.arriving: list[Interceptor] = []  # of weights that an engine is about to use, and that are not yet whole
+        self.buffers: dict[object, Tensor] = {}  # allocated for gathers that the ranks have yet to agree on
         self.agreed: list[Channel] = []  # the open sections in which ranks are known to do the same
         self.writes = 0  # a `Writing`, inside a block that changes shards
         self.deferring = 0  # depth of sections that signal handlers must not interrupt

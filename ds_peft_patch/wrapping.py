@@ -109,7 +109,8 @@ def wrapped_in_subclasses(
             if cls not in covered and attribute in vars(cls):
                 covered.add(cls)
                 stack.enter_context(wrapped(cls, attribute, as_wrapper(handler, function_at(cls, attribute))))
-            for subclass in type.__subclasses__(cls):
+            subclasses: list[type] = cls.__subclasses__()
+            for subclass in subclasses:
                 cover(subclass)
 
         def cover_around(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:

@@ -37,9 +37,10 @@ def run(checkpoint: Path, out: Path, config: Path | None, adapter: str) -> int:
             earlier = open_weights(config.parent)  # Its tensors are empty, but their names say what belongs in it.
     state = _adapter_from(step, adapter, settings, earlier)
 
-    with staging.staged(out) as folder:
+    with staging.hidden_folder(out) as folder:
         save_file(state, folder / "adapter_model.safetensors", metadata={"format": "pt"})
         shutil.copyfile(config, folder / "adapter_config.json")
+        staging.publish(folder, out)
     return check.run(out, None, as_json=False)
 
 

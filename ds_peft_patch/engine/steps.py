@@ -87,9 +87,9 @@ def load_checkpoint(call: Call[T], deepspeed: DeepSpeedEngine) -> T:
     return write.by_deepspeed(call, _channels(deepspeed.module), "in engine.load_checkpoint")
 
 
-def save_checkpoint(call: Call[T], deepspeed: DeepSpeedEngine) -> T:
+def save(call: Call[T], deepspeed: DeepSpeedEngine) -> T:
     for channel in _channels(deepspeed.module):
-        channel.write("in engine.save_checkpoint", "checkpoint")
+        channel.write("saving through the engine", "save")
     return call()
 
 

@@ -83,9 +83,10 @@ def serve_no_half_loaded_shards(call: Call[T], deepspeed: DeepSpeedEngine, /) ->
 
 
 @names.SERVE_PEERS.wraps(f"{_ENGINE}.save_checkpoint")
-def checkpoint_on_every_rank(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
-    """On one rank alone it hangs."""
-    return engine.steps.save_checkpoint(call, deepspeed)
+@names.SERVE_PEERS.wraps(f"{_ENGINE}._zero3_consolidated_16bit_state_dict")
+def save_on_every_rank(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
+    """On one rank alone they hang."""
+    return engine.steps.save(call, deepspeed)
 
 
 @names.ENGINE_TRACKING.wraps(f"{_ENGINE}.backward")

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable
 
+from ds_peft_patch.errors import logger
 from ds_peft_patch.ranks.board import Board
 from ds_peft_patch.ranks.stacks import THREAD_PREFIX
 
@@ -20,11 +20,13 @@ class Responder(threading.Thread):
         self._stopping = False
 
     def run(self) -> None:
-        with contextlib.suppress(RuntimeError):  # A peer is gone. The rank finds out when it needs the others.
+        try:
             while not self._stopping and not self._board.lost:
                 self._answer()
                 self._board.news.wait(_RECHECK)
                 self._board.news.clear()
+        except RuntimeError as error:  # The rank itself finds out when it next needs the others.
+            logger.warning("ds_peft_patch: this rank has stopped serving the others: %s", error)
 
     def stop(self) -> None:
         self._stopping = True

@@ -7,6 +7,7 @@ import os
 import struct
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -49,8 +50,8 @@ _STEP_REMEDY = (
 class Server(Protocol):
     """The owner of the shards."""
 
-    def objection(self, ids: Sequence[int], *, moves: bool, via_side_group: bool) -> str:
-        """Why this rank cannot serve these weights, or "". `moves`: their shards are to travel."""
+    def preparing(self, ids: Sequence[int], *, moves: bool, via_side_group: bool) -> AbstractContextManager[str]:
+        """Around `serve` or `summarize`. Gives why this rank cannot, or "". `moves`: shards are to travel."""
 
     def serve(self, ids: Sequence[int], via_side_group: bool, keep: set[int]) -> dict[int, Tensor]:
         """Join a gather, and return the values in `keep`."""
@@ -161,8 +162,7 @@ class Rounds:
         watchdog.note_progress()
         watchdog.asking = what
         try:
-            with self.watched(what):
-                yield
+            yield
         finally:
             watchdog.asking = None
 
@@ -189,7 +189,9 @@ class Rounds:
     ) -> tuple[Reply | None, bool]:
         """One round. Returns the reply, if there is one yet, and whether it served a read."""
         repeated = self.member.credit(mine.entered) is not None
-        with transport.in_round():
+        # A responder that finds a rank gone leaves the telling to whoever next needs that rank.
+        watched = contextlib.nullcontext() if mine.kind == Kind.ABSENT else self.watched(request.what)
+        with watched, transport.in_round():
             posts = transport.exchange(mine, self._keep_waiting, knock_after)
             self._round += 1
             verdicts, served = decision = decide(posts)
@@ -222,24 +224,28 @@ class Rounds:
             return reply, ""
         details = transport.share([request.ids if served == self.rank else [], request.note])
         reply.notes = {rank: details[rank][1] for rank in alike}
-        ids, statistic = ([], None) if served is None else details[served]
-        if not ids:
-            return reply, ""
+        ids, statistic = ([], "") if served is None else details[served]
+        return reply, self._serve(transport, request, posts, ids, statistic, reply) if ids else ""
+
+    def _serve(
+        self, transport: Transport, request: Request, posts: list[Post], ids: list[int], statistic: str, reply: Reply
+    ) -> str:
         wanted = set(ids) & set(request.ids) if request.kind == Kind.READ else set()
-        own = self.server.objection(ids, moves=not statistic, via_side_group=not reply.in_order)
-        for rank, objection in enumerate(transport.share(own)):
-            if objection:
-                return reply, "" if not wanted else (
-                    f"{transport.names([self.rank])} is {stacks.doing(request.what)} without the other ranks, but on "
-                    f"{transport.names([rank])} {objection}.\nMake this call on every rank."
+        with self.server.preparing(ids, moves=not statistic, via_side_group=not reply.in_order) as own:
+            objections = {rank: text for rank, text in enumerate(transport.share(own)) if text}
+            if objections:
+                rank, text = min(objections.items())
+                me = f"{transport.names([self.rank])} is {stacks.doing(request.what)} without the other ranks"
+                return (
+                    f"{me}, but on {transport.names([rank])} {text}.\nMake this call on every rank." if wanted else ""
                 )
-        if statistic:
-            reply.amounts = transport.share(to_bits(self.server.summarize(ids[0], statistic)))
-        else:
-            # A read that still has to wait, for a late rank or for a write, cannot take these values as its own.
-            keep = wanted if not request.note and may_be_served(mine, posts) else set()
-            reply.values = self.server.serve(ids, not reply.in_order, keep)
-        return reply, ""
+            if statistic:
+                reply.amounts = transport.share(to_bits(self.server.summarize(ids[0], statistic)))
+            else:
+                # A read that still has to wait, for a late rank or a write, cannot take these values as its own.
+                keep = wanted if not request.note and may_be_served(posts[self.rank], posts) else set()
+                reply.values = self.server.serve(ids, not reply.in_order, keep)
+        return ""
 
     def _keep_waiting(self) -> None:
         assert self.transport and self.watchdog

@@ -25,14 +25,15 @@ def is_our_thread() -> bool:
 
 def is_bystander() -> bool:
     """Whether this thread runs beside the one that builds and trains the models. On a GPU, backward has its own."""
-    return threading.get_ident() != runtime.trainer and not runtime.thread.writes and not in_backward()
+    me = threading.get_ident()
+    return me != runtime.trainer and me != _trainer() and not runtime.thread.writes and not in_backward()
 
 
 def whereabouts() -> tuple[str, str]:
     """The library call that this rank is in, if any, and the user's line that made it."""
     ours = is_our_thread() or in_backward()
     call = ""
-    top = sys._current_frames().get(runtime.trainer if ours else threading.get_ident())
+    top = sys._current_frames().get(_trainer() if ours else threading.get_ident())
     for frame, line in traceback.walk_stack(top) if top else ():
         module = frame.f_globals.get("__name__", "")
         package, name = module.partition(".")[0], frame.f_code.co_name
@@ -51,8 +52,13 @@ def doing(what: str) -> str:
 
 def is_in_collective() -> bool:
     """Whether the training thread is in the code that starts one of DeepSpeed's or torch's, or waits for it."""
-    frame = sys._current_frames().get(runtime.trainer)
+    frame = sys._current_frames().get(_trainer())
     while frame and frame.f_globals.get("__name__", "").startswith("ds_peft_patch"):
         frame = frame.f_back
     module = frame.f_globals.get("__name__", "") if frame else ""
     return module.startswith(("torch.distributed.distributed_c10d", "deepspeed.comm", "deepspeed.runtime.zero"))
+
+
+def _trainer() -> int:
+    """Once that thread has ended, the main one takes over."""
+    return runtime.trainer if runtime.trainer in sys._current_frames() else threading.main_thread().ident or 0

@@ -64,7 +64,7 @@ class Transport:
     def in_round(self) -> Iterator[None]:
         """A round that breaks off leaves this rank's exchanges out of step with the others' for good."""
         if self._broken:
-            raise PeerError(f"the ranks' connection has broken earlier: {self._broken}")
+            raise RuntimeError(self._broken)
         try:
             yield
         except BaseException as error:

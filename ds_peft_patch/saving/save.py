@@ -41,7 +41,8 @@ class Save:
             if self.uploads or target.is_file():  # The libraries have their own words for the second.
                 return self._write_at_once(os.fspath(self.target))
             aside = stack.enter_context(staging.hidden_folder(target)) if self.willing else None
-            with _one_writer_a_disk(weights, target, aside) as chosen:
+            # The hidden folder goes before the ranks part, so that none of them returns to find it.
+            with _one_writer_a_disk(weights, target, aside) as chosen, stack.pop_all():
                 if aside and chosen:
                     self._write_into(aside, target)
                     staging.publish(aside, target)

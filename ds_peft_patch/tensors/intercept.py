@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -51,10 +51,10 @@ class Interceptor(set[int]):
     def __init__(self, weight: ShardedParam) -> None:
         super().__init__(weight.users)
         self.weight = weight
-        self.ordinary: Any = type(weight.param)
+        self.ordinary: type[nn.Parameter] = type(weight.param)
         self.by_hand = False  # gathered by `param.all_gather()`
         self.in_use = True
-        self._lazy = _subclass(self.ordinary)
+        self._lazy = _subclass(cast(Any, self.ordinary))
         self._lent: list[Tensor] = []
         self.written = False
         weight.interceptor = weight.users = self
@@ -239,7 +239,7 @@ def _apply(cls: type[torch.autograd.Function], *args: Any, **kwargs: Any) -> Any
 
 
 @functools.cache
-def _subclass(cls: type[nn.Parameter]) -> type[nn.Parameter]:
+def _subclass(cls: Any) -> type:
     """It has the same name, and calling it makes an ordinary one: libraries rebuild a parameter by `type(p)(...)`."""
     members = {
         "__module__": cls.__module__,
@@ -248,4 +248,4 @@ def _subclass(cls: type[nn.Parameter]) -> type[nn.Parameter]:
         "__reduce_ex__": export.reduce,
         "__copy__": lambda param: whole.new_parameter(param, param.requires_grad),
     }
-    return type(cls)(cls.__name__, (Intercepted, cls), members)  # type: ignore[misc]
+    return type(cls)(cls.__name__, (Intercepted, cls), members)

@@ -96,7 +96,6 @@ def _meet(weights: list[ShardedParam], *, modifies: bool) -> bool:
     channel, *others = transfer.by_channel(weights)
     if others or not (missing or modifies):
         return True
-    transfer.reserve([weight for weight in missing if weight.is_plain])
     if modifies:
         amount = digest([weight.id for weight in missing])
         reply = channel.write(_ENTERING, "enter", [weight.id for weight in weights], amount=amount, optional=True)

@@ -38,16 +38,19 @@ def fetch(weights: Sequence[ShardedParam], what: str, served: Mapping[int, Tenso
         values |= {weight.id: runtime.exposed[weight][0].clone() for weight in weights if weight in runtime.exposed}
     for channel, shared in transfer.by_channel(weights).items():
         while missing := [weight for weight in shared if weight.id not in values]:
-            transfer.reserve([weight for weight in missing if weight.is_plain])
-            reply = request(channel, missing, what, "read")
-            values |= reply.values
-            if reply.agreed:
-                with channel.agreed(), channel.watched(what):
-                    plain = [weight for weight in missing if weight.is_plain]
-                    values.update(zip((w.id for w in plain), transfer.all_gather(plain, channel), strict=True))
-                    values |= {w.id: w.gather_through_deepspeed() for w in missing if w.id not in values}
+            values |= _fetch_some(channel, missing, what)
     with torch.inference_mode(False):
         return [values[weight.id].to(weight.device, weight.dtype) for weight in weights]
+
+
+def _fetch_some(channel: Channel, weights: Sequence[ShardedParam], what: str) -> dict[int, Tensor]:
+    plain = [weight for weight in weights if weight.is_plain]
+    with transfer.reserved(plain, channel):
+        if not (reply := request(channel, weights, what, "read")).agreed:
+            return reply.values
+        with channel.agreed(), channel.watched(what):
+            values = dict(zip((weight.id for weight in plain), transfer.all_gather(plain, channel), strict=True))
+            return values | {w.id: w.gather_through_deepspeed() for w in weights if w.id not in values}
 
 
 def read(weights: Sequence[ShardedParam], what: str) -> list[Tensor]:

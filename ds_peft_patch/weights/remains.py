@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import os
 import time
 import weakref
 
@@ -43,7 +44,7 @@ class Keeper:
     """Frees a dropped weight's shard once every rank has dropped it. The count is kept in the store."""
 
     def __init__(self, board: Board, ranks: int) -> None:
-        self._board, self._ranks = board, ranks
+        self._board, self._ranks, self._pid = board, ranks, os.getpid()
         self._dropped: collections.deque[int] = collections.deque()  # by the garbage collector, in any thread
         self._watched: set[int] = set()
         self._waiting: list[int] = []
@@ -58,7 +59,8 @@ class Keeper:
             weakref.finalize(weight, self._drop, weight.id).atexit = False
 
     def _drop(self, key: int) -> None:
-        if (remains := runtime.shards.get(key)) and not is_our_thread():  # Ours must never wait for the device.
+        # Our threads must never wait for the device, and a fork cannot use it.
+        if (remains := runtime.shards.get(key)) and not is_our_thread() and os.getpid() == self._pid:
             remains.leave_device()
         self._dropped.append(key)
 

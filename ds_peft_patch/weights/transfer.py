@@ -51,12 +51,18 @@ def keeping_shards() -> Iterator[None]:
     yield
 
 
-def reserve(weights: Sequence[Servable], via_side_group: bool = False) -> None:
-    """Try the memory for a gather. Once ranks have agreed on one, a rank that has none would break the job."""
-    device = torch.device("cpu") if via_side_group else compute_device()
-    sizes = [weight.numel * weight.padded_shard.element_size() for weight in weights]
-    if sum(sizes) >= BUNDLE:  # The caching allocator then has the blocks ready.
-        _ = [torch.empty_strided((size,), (1,), dtype=torch.uint8, device=device) for size in sizes]
+@contextlib.contextmanager
+def reserved(weights: Sequence[Servable], channel: Channel, via_side_group: bool = False) -> Iterator[None]:
+    """Allocate for a gather before ranks agree on it. Afterwards, a rank that has no memory would break the job."""
+    buffers, device = runtime.thread.buffers, torch.device("cpu") if via_side_group else compute_device()
+    before = set(buffers)
+    try:
+        for bundle in _bundles(weights, channel.size):
+            buffers[_key(bundle, device)] = _rows_for(bundle, channel, device)
+        yield
+    finally:
+        for key in set(buffers) - before:
+            del buffers[key]
 
 
 def all_gather(weights: Sequence[Servable], channel: Channel, via_side_group: bool = False) -> list[Tensor]:
@@ -67,9 +73,8 @@ def all_gather(weights: Sequence[Servable], channel: Channel, via_side_group: bo
     with torch.inference_mode(False), torch.no_grad():
         pending = []
         for bundle in _bundles(weights, channel.size):
-            own = [weight.padded_shard for weight in bundle]
-            rows = own[0].new_empty((channel.size, sum(map(len, own))), device=device)
-            torch.cat([shard.to(device) for shard in own], out=rows[channel.rank])
+            rows = _rows_for(bundle, channel, device)
+            torch.cat([weight.padded_shard.to(device) for weight in bundle], out=rows[channel.rank])
             pending.append((bundle, rows, _fill_rows(rows, channel, via_side_group)))
         while pending:
             bundle, rows, works = pending.pop(0)
@@ -101,6 +106,19 @@ def broadcast(tensors: Sequence[Tensor], source: int, channel: Channel) -> None:
         finish([_broadcast(flat.view(torch.uint8), source, channel.group)], channel, device)
         for tensor, part in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
             tensor.copy_(part.view(tensor.shape))
+
+
+def _key(bundle: Sequence[Servable], device: torch.device) -> object:
+    return device, *(weight.id for weight in bundle)
+
+
+def _rows_for(bundle: Sequence[Servable], channel: Channel, device: torch.device) -> Tensor:
+    """A row for each rank's shards."""
+    if (rows := runtime.thread.buffers.pop(_key(bundle, device), None)) is not None:
+        return rows
+    with torch.inference_mode(False):
+        width = sum(weight.shard_numel for weight in bundle)
+        return bundle[0].padded_shard.new_empty((channel.size, width), device=device)
 
 
 def _bundles(weights: Sequence[Servable], ranks: int) -> Iterator[list[Servable]]:
@@ -150,7 +168,17 @@ class _ShardServer:
         self._channel = channel
         self.keeper = Keeper(channel.transport.board, channel.size) if channel.transport else None
 
-    def objection(self, ids: Sequence[int], *, moves: bool, via_side_group: bool) -> str:
+    @contextlib.contextmanager
+    def preparing(self, ids: Sequence[int], *, moves: bool, via_side_group: bool) -> Iterator[str]:
+        with contextlib.ExitStack() as stack:
+            try:
+                if not (objection := self._objection(ids)) and moves:
+                    stack.enter_context(reserved(_find(ids), self._channel, via_side_group))
+            except RuntimeError as error:
+                objection = f"there is no memory to serve it ({error})"
+            yield objection
+
+    def _objection(self, ids: Sequence[int]) -> str:
         for key in ids:
             if (weight := runtime.weights.get(key) or runtime.shards.get(key)) is None:
                 return "that model no longer exists"
@@ -158,10 +186,6 @@ class _ShardServer:
                 return f"the weights are {weight.format.value}"
             if len(weight.padded_shard) != weight.shard_numel:
                 return "the weights are offloaded by offload_states"
-        try:
-            reserve(_find(ids) if moves else [], via_side_group)
-        except RuntimeError as error:
-            return f"there is no memory to serve it ({error})"
         return ""
 
     def serve(self, ids: Sequence[int], via_side_group: bool, keep: set[int]) -> dict[int, Tensor]:

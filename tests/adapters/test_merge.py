@@ -68,7 +68,7 @@ def test_merge_on_shards_equals_merge_on_whole_layers(job, ranks, monkeypatch):
 def test_merge_moves_no_frozen_weight(job):
     plain, model = map(tiny.lora, job.pair())
     with transfers() as moved:
-        merged = model.merge_and_unload()
+        merged = model.merge_and_unload(safe_merge=True)
     assert not moved
     job.same_weights(merged, plain.merge_and_unload())
 

@@ -31,6 +31,18 @@ def test_adapter_created_inside_init(job, name):
         with deepspeed.zero.Init(config_dict_or_path=job.config, enabled=partitioned):
             pair.append(peft.get_peft_model(base, cls(**options)))
     plain, model = pair
-    assert all(hasattr(param, "ds_id") for param in model.parameters())
+    assert all(hasattr(param, "ds_id") for param in model.parameters()), "no longer partitioned"
     job.same_weights(model, plain)
     job.same(model(input_ids=tiny.ids()).logits, plain(input_ids=tiny.ids()).logits)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_one_rank_evaluates_an_adapter_that_projects_itself(job):
+    cls, options, _ = battery.CASES["OFT, constrained"]
+    plain, model = (peft.get_peft_model(base, cls(**options)) for base in job.pair())
+    job.train_plain(plain, steps=1)
+    job.train(job.engine(model), steps=1)
+    if job.rank == 0:
+        with torch.no_grad():
+            job.same(tiny.lm_loss(model, 0, 0), tiny.lm_loss(plain, 0, 0))
+    torch.distributed.barrier()

@@ -56,7 +56,7 @@ def test_training_goes_on_after_a_failed_allocation(job, starved):
         pytest.skip("limits host memory")
     plain, model, engine = job.trained()
     with deepspeed.zero.Init(config_dict_or_path=job.config, dtype=torch.float32):
-        big = nn.Embedding(30_000, 1000, _weight=torch.zeros(30_000, 1000))
+        big = nn.Embedding(80_000, 1000, _weight=torch.empty(80_000, 1000))
     limits = resource.getrlimit(resource.RLIMIT_AS)
     if job.rank in starved:
         in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()

@@ -31,7 +31,7 @@ class Witness(NamedTuple):
 DIFFERENT, WHOLE, MOVED = "Tensor-likes are not", "no longer partitioned", "assert not moved"
 WITNESSES = {
     "embedding_forward": Witness(test_embedding.test_few_ids_move_rows_and_many_move_the_table, [], MOVED),
-    "embedding_from_pretrained": Witness(test_embedding.test_from_pretrained, [True, True], "SYMPTOM"),
+    "embedding_from_pretrained": Witness(test_embedding.test_from_pretrained, [False, True], "shares its shards"),
     "engineless_forward": Witness(test_engineless.test_one_block_is_gathered_at_a_time, [], r"assert set\(seen\) =="),
     "engine_tracking": Witness(test_merge.test_merged_model_trains_under_a_new_engine, [], "'status': 'INFLIGHT'"),
     "generate": Witness(test_engineless.test_generate_to_different_lengths_and_alone, [False], "_has_unfinished_seq"),
@@ -39,7 +39,9 @@ WITNESSES = {
     "gather_wait": Witness(test_gathered.test_gather_of_several_parameters_is_complete, [], DIFFERENT),
     "linear_bias": Witness(test_tuners.test_life_cycle, ["LORA, base biases"], "local variable 'dim'"),
     "lockstep": Witness(
-        test_lockstep.test_random_call_patterns_train_as_one_process, [0], "scalar tensor|does not require grad"
+        test_lockstep.test_random_call_patterns_train_as_one_process,
+        [0],
+        "starting backward|scalar tensor|does not require grad",
     ),
     "serve_peers": Witness(test_saving.test_one_rank_saves_a_merged_model, ["destroying the group"], "in exchange"),
     "true_weights": Witness(test_loading.test_cast_and_count, [], "assert 0 == 22496"),
@@ -51,8 +53,10 @@ WITNESSES = {
         test_saving.test_whole_model_is_saved_as_transformers_saves_it, [tiny.gpt2], r"keys of the mappings|index\.json"
     ),
     "trainer_save": Witness(test_trainer.test_merged_model_reloads, [], "failed to find optimizer param"),
-    "peft_create": Witness(test_merge.test_multihead_attention_is_refused_before_anything_changes, [], "DID NOT RAISE"),
-    "peft_edit": Witness(test_loading.test_hotswap, [], WHOLE),
+    "peft_create": Witness(test_tuners.test_adapter_created_inside_init, ["IA3"], WHOLE),
+    "peft_edit": Witness(test_loading.test_hotswap, [], WHOLE)
+    if tiny.OLD_STACK
+    else Witness(test_tuners.test_one_rank_evaluates_an_adapter_that_projects_itself, [], "changing a weight inside"),
     "peft_merge": Witness(test_merge.test_merge_moves_no_frozen_weight, [], MOVED),
     "peft_save": Witness(test_saving.test_failed_save_leaves_the_earlier_one_and_fails_on_all_ranks, [], "== before"),
     "peft_state_dict": Witness(test_saving.test_classification_head, [], "PartitionedTensor"),
