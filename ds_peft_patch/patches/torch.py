@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ds_peft_patch import engine, runner, tensors, weights
+from ds_peft_patch import compiling, engine, runner, tensors, weights
 from ds_peft_patch.patches import names
 from ds_peft_patch.wrapping import Call, T
 
@@ -74,3 +74,9 @@ def state_dict_beside_training(
 def save_one_step(call: Call[None], obj: object) -> None:
     """It reads one weight after another, and another thread may step in between."""
     tensors.bystanders.save(call, obj)
+
+
+@names.ENGINE_TRACKING.installs("torch._dynamo")
+def leave_plugin_uncompiled(dynamo: ModuleType) -> AbstractContextManager[None]:
+    """Under `engine.compile()`, Dynamo would trace our rounds and fail."""
+    return compiling.untraced(dynamo.trace_rules)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
 from ds_peft_patch.weights import gather, rows
-from ds_peft_patch.weights.param import ShardedParam, has_marks, seeing_placeholders, sharded, untracked
+from ds_peft_patch.weights.param import MARK, ShardedParam, seeing_placeholders, sharded, untracked
 from ds_peft_patch.wrapping import replaced
 
 Forward = Callable[[nn.Embedding, Tensor], Tensor]
@@ -25,7 +25,7 @@ def looking_up_rows() -> AbstractContextManager[None]:
     @functools.wraps(original)
     def forward(self: nn.Embedding, input: Tensor) -> Tensor:
         # Not self.weight: under fx that is a proxy, which has every attribute.
-        if has_marks(self._parameters.get("weight")):
+        if hasattr(self._parameters.get("weight"), MARK):
             return _forward(self, input, original)
         return original(self, input)
 
@@ -33,6 +33,8 @@ def looking_up_rows() -> AbstractContextManager[None]:
 
 
 def _forward(module: nn.Embedding, ids: Tensor, original: Forward) -> Tensor:
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(_forward)(module, ids, original)
     if not (table := sharded(module._parameters.get("weight"))):
         return original(module, ids)
     owner, renormalized = type(module).__name__, functools.partial(_renormalized, module)

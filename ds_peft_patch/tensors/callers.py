@@ -15,6 +15,8 @@ _AGENTS = (
     "torch", "copy", "contextlib", "ds_peft_patch", "deepspeed.comm", "deepspeed.utils.nvtx",
     "deepspeed.runtime.zero.linear", "deepspeed.checkpoint.utils",
 )  # fmt: skip
+# Dynamo's guards look at the real tensor, so its tracing must too.
+_COMPILER = ("torch._dynamo.", "torch._subclasses.", "torch.fx.")
 _CONSTRUCTORS = ("wrapped_fn", "new_tensor")  # what zero.Init puts around torch's own
 _INTO_MODEL = ("_call_impl", "_engine_run_backward")  # Below these runs the model, even if it is all torch's code.
 # Libraries' helpers that take a pointer only to see which tensors share memory.
@@ -73,6 +75,8 @@ def _module(frame: FrameType) -> str:
 @functools.cache
 def _role(module: str | None) -> _Role:
     dotted = f"{module}."
+    if dotted.startswith(_COMPILER) and dotted != "torch._dynamo.eval_frame.":
+        return _Role.DEEPSPEED
     if any(dotted.startswith(f"{agent}.") for agent in _AGENTS):
         return _Role.AGENT
     return _Role.DEEPSPEED if dotted.startswith("deepspeed.") else _Role.USER

@@ -118,7 +118,7 @@ def collective(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 
 
 def rebind(tensor: Tensor, value: Tensor) -> None:
-    """`tensor.data = value`. The weight takes the values and the dtype, and stays partitioned on its device."""
+    """`tensor.data = value`. The weight takes the values, dtype and shape, and stays partitioned on its device."""
     what = "assigning to the .data of a partitioned weight"
     if not isinstance(value, Tensor):
         raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
@@ -128,7 +128,8 @@ def rebind(tensor: Tensor, value: Tensor) -> None:
     assert weight
     if source_of(value) is weight or (weight.is_released and views.shaped(value).shape == (0,)):
         return None  # The second is how hand-written code releases a weight.
-    write.refuse_other_shape({weight: views.shaped(value)}, what)
+    if views.shaped(value).shape != weight.shape:
+        return convert.reshape(weight, plain(value), what)
     value = if_at_hand(value)
     convert.cut_aliases([weight], what)
     if value.dtype != weight.dtype:

@@ -1,4 +1,4 @@
-"""Changing the dtype of partitioned weights. Shards stay on the device that DeepSpeed chose."""
+"""Changing the dtype or the shape of partitioned weights. Shards stay on the device that DeepSpeed chose."""
 
 from __future__ import annotations
 
@@ -52,6 +52,15 @@ def casting(weights: Sequence[ShardedParam], what: str) -> Iterator[None]:
         yield
         for weight in weights if agreed else ():
             weight.cast_shard()
+
+
+def reshape(weight: ShardedParam, value: Tensor, what: str) -> None:
+    """Give a weight a `value` of another shape. An engine has laid out its buffers for the old one."""
+    if weight.engine or weight.has_twins or weight.quantization or not weight.is_plain:
+        write.refuse_other_shape({weight: value}, what)
+    cut_aliases([weight], what)
+    with write.writing([weight], f"{what}, to make its shape {tuple(value.shape)}"):
+        weight.partition_anew(value)
 
 
 def cut_aliases(weights: Sequence[ShardedParam], what: str) -> None:

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from ds_peft_patch.weights.alias import Alias
 
 PIN = -1  # in ds_active_sub_modules, the id of no module: an engine does not release what is in use
+MARK = "ds_id"  # an attribute that a partitioned parameter has: a quick first test, and one that Dynamo can trace
 _DATA = torch._C.TensorBase.data
 
 raw = torch._C.DisableTorchFunctionSubclass  # a context in which a parameter shows what it really holds
@@ -407,6 +408,15 @@ class ShardedParam:
             self._twins.add(twin)
         return twin
 
+    def partition_anew(self, value: Tensor) -> None:
+        """Make the parameter a new weight, of any shape, with the first rank's `value`. A collective."""
+        if self.interceptor is not None:
+            self.interceptor.uninstall()
+        self.data = value.detach().to(self.device, memory_format=torch.contiguous_format, copy=True)
+        del self.param.ds_id, self.param._zero_patch, runtime.weights[self.id]
+        self.param.ds_tensor = None
+        self.partition_alike([self.param])
+
     @torch.no_grad()
     def partition_alike(self, params: list[nn.Parameter]) -> None:
         """Partition ordinary parameters as this one is. A collective."""
@@ -468,11 +478,6 @@ def untracked(weights: Sequence[ShardedParam]) -> Iterator[None]:
     finally:
         for weight, written in zip(weights, before, strict=True):
             weight.written = written
-
-
-def has_marks(value: object) -> bool:
-    """A quick first test for a partitioned parameter, in a form that Dynamo can trace."""
-    return hasattr(value, "ds_id")
 
 
 def sharded(value: object) -> ShardedParam | None:

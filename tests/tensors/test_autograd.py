@@ -95,3 +95,24 @@ def test_gradient_that_nothing_would_reduce_is_refused(job):
     model.weight.sum().backward()
     with pytest.raises(ds_peft_patch.UnsupportedError, match="engine took no part"):
         engine.step()
+
+
+class Reaching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(89, 5), nn.Linear(5, 5)
+
+    def forward(self, ids):
+        hidden = self.head(self.table(ids).to(next(self.parameters()).dtype))
+        return (hidden * self.head.bias).square().mean()
+
+
+@pytest.mark.zero3(world_size=2)
+def test_compiled_engine_and_compiled_function(job):
+    plain, model = job.configure(threshold=10).module_pair(Reaching)
+    engine = job.engine(model)
+    engine.compile(backend="eager")
+    for each, train in ((plain, job.train_plain), (engine, job.train)):
+        train(each, lambda runner, step, rank: runner(tiny.ids(step, rank)))
+    scaled = torch.compile(lambda weight: weight * len(weight), backend="eager")
+    same(scaled(model.table.weight), scaled(plain.table.weight))

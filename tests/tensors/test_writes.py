@@ -104,7 +104,7 @@ def test_lone_write_is_refused_whole_and_differing_ones_take_the_first_ranks(job
 @pytest.mark.zero3(world_size=2)
 def test_what_cannot_be_stored_is_refused(job):
     plain, model = job.module_pair(two_layers)
-    param = model[0].weight
+    param, _ = model[0].weight, job.engine(model)
     with pytest.raises(RuntimeError, match="leaf Variable that requires grad"):
         param.mul_(2)
     with pytest.raises(ds_peft_patch.UnsupportedError, match="Assign a new"):
@@ -123,6 +123,18 @@ def test_data_of_another_dtype_casts_and_leaves_earlier_views_alone(job):
     same(*map(weights, pair), 0)
     same(*states, 0)
     assert not gathered_names(pair[1])
+
+
+@pytest.mark.zero3(world_size=3)
+def test_data_of_another_shape_is_partitioned_anew(job):
+    plain, model = job.pair(tie_word_embeddings=True)
+    for each in (plain, model):
+        torch.manual_seed(0)
+        each.resize_token_embeddings(95, mean_resizing=False)
+    assert not gathered_names(model)
+    job.train_plain(plain)
+    job.train(job.engine(model))
+    job.same_weights(model, plain)
 
 
 @pytest.mark.zero3(world_size=3)
