@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 import os
 import sys
 import tempfile
@@ -24,6 +25,12 @@ from ds_peft_patch.tensors import intercept
 from ds_peft_patch.weights.param import raw, sharded_among
 from ds_peft_patch.wrapping import as_wrapper, wrapped
 
+Move = Callable[[torch.Tensor, torch.Tensor], object]
+_MOVES: dict[str, Move] = {
+    "lerp_": lambda slow, fast: slow.data.lerp_(fast.data, 0.01),
+    "mul_ and add_": lambda slow, fast: slow.data.mul_(0.99).add_(fast.data, alpha=0.01),
+}
+
 
 def tensors(bench: Bench) -> Iterator[Job]:
     model = bench.llama()
@@ -31,24 +38,30 @@ def tensors(bench: Bench) -> Iterator[Job]:
     pairs = list(zip(average.parameters(), model.parameters(), strict=True))
     shards = [weight.shard for weight in sharded_among(average.parameters())]
 
-    def move(slow: torch.Tensor, fast: torch.Tensor) -> torch.Tensor:
-        return slow.data.mul_(0.99).add_(fast.data, alpha=0.01)
+    def on_pairs(move: Move) -> None:
+        for pair in pairs:
+            move(*pair)
 
-    def move_gathered() -> None:
+    def on_gathered_pairs(move: Move) -> None:
         for pair in pairs:
             with GatheredParameters(pair, modifier_rank=0):
                 if dist.get_rank() == 0:
                     move(*pair)
 
-    yield Job(
-        "EMA step",
-        "GatheredParameters on each pair",
-        lambda: [move(*pair) for pair in pairs],
-        move_gathered,
-        floor=lambda: [move(shard, shard) for shard in shards],
-        result=lambda _: [shard.sum() for shard in shards],
-        reset=lambda: [shard.fill_(0.5) for shard in shards],
-    )
+    def on_shards(move: Move) -> None:
+        for slow, fast in zip(shards, sharded_among(model.parameters()), strict=True):
+            move(slow, fast.shard)
+
+    for name, move in _MOVES.items():
+        yield Job(
+            f"EMA step by {name}",
+            "GatheredParameters on each pair",
+            functools.partial(on_pairs, move),
+            functools.partial(on_gathered_pairs, move),
+            functools.partial(on_shards, move),
+            result=lambda _: [shard.sum() for shard in shards],
+            reset=lambda: [shard.fill_(0.5) for shard in shards],
+        )
 
     def norm_gathered(param: torch.Tensor) -> torch.Tensor:
         with GatheredParameters(param):
@@ -124,10 +137,14 @@ def interception(bench: Bench) -> Iterator[Job]:
     engine.destroy()
 
 
-class _Idle(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *_: object) -> None:
+class _NoWork(torch._C._FunctionBase):
+    @classmethod
+    def apply(cls, *_: object) -> None:
         return None
+
+
+class _Idle(torch.autograd.function._SingleLevelFunction, _NoWork):
+    """Its `apply` is the interception, without autograd's own work behind it."""
 
 
 def _single_calls(spare: torch.nn.Parameter, stand_in: SimpleNamespace) -> dict[Any, Callable[[], object]]:

@@ -62,7 +62,7 @@ def as_wrapper(handler: Callable[..., object], target: Callable[..., object]) ->
 
     def wrapper(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         call = Call(original, args, kwargs)
-        return handler(call, *args[:leading], *map(call.get, names))
+        return handler(call, *args[:leading], *map(call.get, names)) if leading or names else handler(call)
 
     return wrapper
 

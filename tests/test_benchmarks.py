@@ -15,7 +15,9 @@ def test_toy_run(tmp_path):
     rows = {row["job"]: row for row in results["rows"]}
     assert rows["merge_adapter"]["plugin"]["bytes"] < rows["merge_adapter"]["recipe"]["bytes"]
     assert rows["training step"]["plugin"]["exchanges"] >= 3  # A late rank adds some.
-    assert rows["EMA step"]["plugin"]["collectives"] == 0 == rows["norm of every weight"]["plugin"]["collectives"]
+    assert (
+        rows["EMA step by lerp_"]["plugin"]["collectives"] == 0 == rows["norm of every weight"]["plugin"]["collectives"]
+    )
     assert results["versions"]["deepspeed"]
     assert "merge_adapter" in (tmp_path / "chart.svg").read_text()
     assert "70B" in projection.table(results)

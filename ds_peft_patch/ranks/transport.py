@@ -129,8 +129,9 @@ class Transport:
     def _all_gather(self, data: bytes, on_tick: Callable[[], None] | None = None, first: float = TICK) -> list[bytes]:
         # frombuffer, because zero.Init redirects torch's usual constructors to the GPU.
         received = bytearray(len(data) * self.size)
-        tensors = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (received, bytearray(data))]
-        self.wait(self.group._allgather_base(*tensors), on_tick, first)
+        tensors = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (received, bytearray(data * self.size))]
+        # One hop to each rank, where gloo's all-gather passes the messages round a ring.
+        self.wait(self.group.alltoall_base(*tensors, [], []), on_tick, first)
         return [bytes(received[start : start + len(data)]) for start in range(0, len(received), len(data))]
 
     def _await_everyone(self, stage: str, patience: float) -> None:

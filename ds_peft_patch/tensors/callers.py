@@ -18,6 +18,7 @@ _AGENTS = (
 # Dynamo's guards look at the real tensor, so its tracing must too.
 _COMPILER = ("torch._dynamo.", "torch._subclasses.", "torch.fx.")
 _CONSTRUCTORS = ("wrapped_fn", "new_tensor")  # what zero.Init puts around torch's own
+_MODES = ("__torch_function__", "__torch_dispatch__")  # of profilers and the like
 _INTO_MODEL = ("_call_impl", "_engine_run_backward")  # Below these runs the model, even if it is all torch's code.
 # Libraries' helpers that take a pointer only to see which tensors share memory.
 _COMPARING = {
@@ -58,7 +59,8 @@ def _principal(frame: FrameType | None = None) -> FrameType | None:
     frame = frame or sys._getframe(2)
     while frame:
         name, module = frame.f_code.co_name, frame.f_globals.get("__name__")
-        if _role(module) is not _Role.AGENT and not (name in _CONSTRUCTORS and module == _PARTITIONING):
+        passes_on = name in _MODES or (name in _CONSTRUCTORS and module == _PARTITIONING)
+        if _role(module) is not _Role.AGENT and not passes_on:
             return frame
         frame = None if name in _INTO_MODEL else frame.f_back
     return None

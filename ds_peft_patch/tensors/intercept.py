@@ -19,7 +19,7 @@ from ds_peft_patch.runtime import runtime
 from ds_peft_patch.tensors import autograd, callers, export, operations, whole
 from ds_peft_patch.weights import write
 from ds_peft_patch.weights.alias import Alias, Intercepted
-from ds_peft_patch.weights.param import PIN, ShardedParam, raw, seeing_placeholders, sharded
+from ds_peft_patch.weights.param import PIN, ShardedParam, raw, seeing_placeholders, sharded, users_of
 from ds_peft_patch.wrapping import Call, T, replaced, wrapped
 
 _DATA = torch._C.TensorBase.data
@@ -155,11 +155,12 @@ def after_gather(call: Call[T], params: Sequence[nn.Parameter]) -> T:
 
 
 def around_release(call: Call[None], params: Sequence[nn.Parameter], has_been_updated: bool) -> None:
-    interceptors = _interceptors(params)
-    by_hand = [interceptor for interceptor in interceptors if interceptor.by_hand]
-    for interceptor in by_hand:
-        interceptor.by_hand, interceptor.written = False, interceptor.written and not has_been_updated
-        interceptor.refresh()
+    interceptors, by_hand = _interceptors(params), []
+    for interceptor in interceptors:
+        if interceptor.by_hand:
+            by_hand.append(interceptor)
+            interceptor.by_hand, interceptor.written = False, interceptor.written and not has_been_updated
+            interceptor.refresh()
     with raw():
         call()
     for interceptor in interceptors:
@@ -189,8 +190,7 @@ def with_placeholders(call: Call[T]) -> T:
 
 
 def _interceptors(params: Sequence[nn.Parameter]) -> list[Interceptor]:
-    weights = [sharded(param) for param in params]
-    return [weight.interceptor for weight in weights if weight and isinstance(weight.interceptor, Interceptor)]
+    return [users for param in params if type(users := users_of(param)) is Interceptor]
 
 
 def _in_use(param: nn.Parameter) -> Interceptor | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ds_peft_patch.tensors import autograd, callers, export, pointers, shardwise, statistics, views, whole
 from ds_peft_patch.weights.alias import Alias, Intercepted, tensors_in, weight_behind, with_tensors
-from ds_peft_patch.weights.param import raw, sharded_among
+from ds_peft_patch.weights.param import raw, sharded, sharded_among
 
 Function = Callable[..., Any]
 
@@ -49,6 +49,8 @@ def on_function(func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     with raw():
         if name in _SHAPES:
             return func(*with_tensors(args, views.shaped), **kwargs)
+        if name in ("data", "detach") and func.__name__ != "__set__" and (weight := sharded(args[0])):
+            return Alias.of(weight)
         if name in _GRAPH:
             return func(autograd.any_view(), *args[1:])
         if name == "data" and func.__name__ == "__set__":
@@ -74,8 +76,11 @@ def _on_values(name: str, func: Function, args: Sequence[Any], kwargs: Mapping[s
         args = [*args[:position], views.stand_in(args[position]), *args[position + 1 :]]
     if name in export.HANDLERS and isinstance(args[0], Intercepted):
         return export.HANDLERS[name](*args, **kwargs)
-    args, kwargs = with_tensors((args, kwargs), whole.if_at_hand)
-    if not any(isinstance(tensor, Intercepted) for tensor in tensors_in((args, kwargs))):
+    tensors = tensors_in((args, kwargs))
+    if any(map(whole.is_at_hand, tensors)):
+        args, kwargs = with_tensors((args, kwargs), whole.if_at_hand)
+        tensors = tensors_in((args, kwargs))
+    if not any(isinstance(tensor, Intercepted) for tensor in tensors):
         return func(*args, **kwargs)
     if name in pointers.NAMES:
         return pointers.take(func, args, kwargs)

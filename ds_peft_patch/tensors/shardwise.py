@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from numbers import Number
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,8 @@ from ds_peft_patch.ranks.protocol import digest
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.tensors import autograd
 from ds_peft_patch.weights import gather, transfer, write
-from ds_peft_patch.weights.alias import Intercepted, source_of, tensors_in, with_tensors
+from ds_peft_patch.weights.alias import Intercepted, source_of
+from ds_peft_patch.weights.device import note_write
 from ds_peft_patch.weights.param import ShardedParam
 
 _FOREACH = "_foreach_"
@@ -24,94 +26,90 @@ _ELEMENTWISE = {
 }  # fmt: skip
 
 
-class _Write(NamedTuple):
+class _Write:
     """The part of an operation that concerns one weight."""
 
-    target: ShardedParam
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
+    def __init__(self, values: list[Any]) -> None:
+        self.values = values  # the target, then the other arguments
+        self.weights = [source_of(value) if isinstance(value, Intercepted) else None for value in values]
 
     @property
-    def operands(self) -> list[Tensor]:
-        return tensors_in((self.args, self.kwargs))[1:]
+    def target(self) -> ShardedParam:
+        assert self.weights[0]
+        return self.weights[0]
+
+    def fits(self) -> bool:
+        if not (target := self.weights[0]):
+            return False
+        for value, weight in zip(self.values, self.weights, strict=True):
+            if weight:
+                alike = weight is target or (weight.shape == target.shape and weight.group is target.group)
+                fits = alike and _has_true_shard(weight)
+            elif isinstance(value, Tensor):
+                dense = not isinstance(value, Intercepted) and value.layout == torch.strided and not value.is_meta
+                fits = dense and value.shape in ((), target.shape)
+            else:
+                fits = value is None or isinstance(value, Number | str)
+            if not fits:
+                return False
+        return True
+
+    def identity(self) -> list[object]:
+        """Something short that is equal on ranks whose arguments are."""
+        return [
+            (weight.id,) if weight else (value.dtype, write.fingerprint(value)) if isinstance(value, Tensor) else value
+            for value, weight in zip(self.values, self.weights, strict=True)
+        ]
+
+    def on_shards(self) -> list[Any]:
+        own = [weight.shard if weight else value for value, weight in zip(self.values, self.weights, strict=True)]
+        for index, value in enumerate(own):
+            if index and isinstance(value, Tensor):
+                whole = value.dim() and not self.weights[index]
+                own[index] = (value.reshape(-1)[slice(*self.target.span)] if whole else value).to(own[0].device)
+        return own
+
+    def on_copies(self, what: str) -> list[Any]:
+        pairs = zip(self.values[1:], self.weights[1:], strict=True)
+        return [self.target.data, *(gather.read([weight], what)[0] if weight else value for value, weight in pairs)]
 
 
 def attempt(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The result, or NotImplemented if the operation needs whole weights. All ranks come to the same answer."""
-    if name.removeprefix(_FOREACH) not in _ELEMENTWISE or not args or not (writes := _split(name, args, kwargs)):
+    if name.removeprefix(_FOREACH) not in _ELEMENTWISE or not args:
         return NotImplemented
-    autograd.refuse_write_in_graph(tensors_in(args[0]))
-    what, targets = f"changing a partitioned weight with {name}", [part.target for part in writes]
-    channel, *others = transfer.by_channel(targets)
-    if others:
+    given = [*args, *kwargs.values()]
+    listed = [name.startswith(_FOREACH) and isinstance(value, list | tuple) for value in given]
+    if len(lengths := {len(value) for value, is_list in zip(given, listed, strict=True) if is_list} or {1}) > 1:
         return NotImplemented
-    write.keep_pointer_writes(filter(None, map(source_of, tensors_in((args, kwargs)))))
+    writes = [
+        _Write([value[index] if is_list else value for value, is_list in zip(given, listed, strict=True)])
+        for index in range(lengths.pop())
+    ]
+    if not writes or not all(part.fits() and part.target.group is writes[0].target.group for part in writes):
+        return NotImplemented
+    autograd.refuse_write_in_graph([part.values[0] for part in writes])
+    what, channel = f"changing a partitioned weight with {name}", transfer.channel_of(writes[0].target)
+    write.keep_pointer_writes(weight for part in writes for weight in part.weights if weight)
     # A small weight that stays gathered has its copy changed in the same way.
-    on_copies = [_on_copies(part, what) if part.target.is_gathered else None for part in writes]
-    amount = digest([with_tensors((part.args, part.kwargs), _identify) for part in writes])
-    with write.changing(targets), torch.no_grad():
-        ids, optional = [weight.id for weight in targets], bool(runtime.thread.deferred)
-        reply = channel.write(what, "shardwise", ids, amount=digest((name, amount)), optional=optional)
+    copies = [part.on_copies(what) if part.target.is_gathered else None for part in writes]
+    ids, amount = [part.target.id for part in writes], digest((name, list(kwargs), [w.identity() for w in writes]))
+    with channel.changing_shards():
+        reply = channel.write(what, "shardwise", ids, amount=amount, optional=bool(runtime.thread.deferred))
         if not reply.agreed or len(set(reply.amounts)) > 1:
             return NotImplemented
-        for part, whole in zip(writes, on_copies, strict=True):
-            part_args, part_kwargs = whole or _on_shards(part)
-            func(*part_args, **part_kwargs)
+        for part, whole in zip(writes, copies, strict=True):
+            values = [v.detach() if isinstance(v, Tensor) and v.requires_grad else v for v in whole or part.on_shards()]
+            values = [[value] if is_list else value for value, is_list in zip(values, listed, strict=True)]
+            func(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
             if whole:
-                part.target.store(part.target.data, keep_precision=name != "copy_")
+                part.target.store(whole[0], keep_precision=name != "copy_")
             else:
                 part.target.shard_changed(keep_precision=name != "copy_")
+        note_write()
     return args[0]
 
 
-def _split(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[_Write]:
-    """One write for each target, or none unless all can be made on shards."""
-    parts = [args]
-    if name.startswith(_FOREACH):
-        if any(len(arg) != len(args[0]) for arg in args if isinstance(arg, list | tuple)) or tensors_in(kwargs):
-            return []
-        parts = [[[a[index]] if isinstance(a, list | tuple) else a for a in args] for index in range(len(args[0]))]
-    writes = []
-    for part in parts:
-        first = next(iter(tensors_in(part[0])), None)
-        if not isinstance(first, Intercepted) or not (target := source_of(first)) or not _has_true_shard(target):
-            return []
-        writes.append(_Write(target, part, kwargs))
-    return writes if all(_fits(operand, part.target) for part in writes for operand in part.operands) else []
-
-
 def _has_true_shard(weight: ShardedParam) -> bool:
-    plain = weight.is_plain and not weight.quantization and not weight.has_twins
-    return plain and weight.padded_shard.dtype == weight.dtype and len(weight.padded_shard) == weight.shard_numel
-
-
-def _fits(operand: Tensor, target: ShardedParam) -> bool:
-    if not isinstance(operand, Intercepted):
-        return operand.layout == torch.strided and not operand.is_meta and operand.shape in ((), target.shape)
-    weight = source_of(operand)
-    return bool(weight and _has_true_shard(weight) and (weight.shape, weight.span) == (target.shape, target.span))
-
-
-def _identify(tensor: Tensor) -> object:
-    """Something short that is equal on ranks whose tensors are."""
-    weight = source_of(tensor) if isinstance(tensor, Intercepted) else None
-    return weight.id if weight else (str(tensor.dtype), write.fingerprint(tensor))
-
-
-def _on_shards(part: _Write) -> Any:
-    (start, stop), device = part.target.span, part.target.padded_shard.device
-
-    def own(tensor: Tensor) -> Tensor:
-        if isinstance(tensor, Intercepted) and (weight := source_of(tensor)):
-            return weight.shard.to(device)
-        return (tensor.reshape(-1)[start:stop] if tensor.dim() else tensor).to(device)
-
-    return with_tensors((part.args, part.kwargs), own)
-
-
-def _on_copies(part: _Write, what: str) -> Any:
-    def whole(tensor: Tensor) -> Tensor:
-        weight = source_of(tensor) if isinstance(tensor, Intercepted) else None
-        return gather.read([weight], what)[0] if weight else tensor
-
-    return with_tensors((part.args, part.kwargs), whole)
+    shard, plain = weight.padded_shard, weight.is_plain and not weight.quantization and not weight.has_twins
+    return plain and shard.dtype == weight.dtype and shard.numel() == weight.shard_numel

@@ -158,16 +158,23 @@ def plain(tensor: Tensor) -> Tensor:
         return tensor.detach()
 
 
-def if_at_hand(tensor: Tensor) -> Tensor:
-    """An ordinary view in place of an alias whose weight is in use, and so whole, or has let go of its old values."""
+def is_at_hand(tensor: Tensor) -> bool:
+    """Whether it is an alias whose weight is in use, and so whole, or has let go of its old values."""
     if not isinstance(tensor, Alias):
+        return False
+    if not isinstance(source := tensor.source, ShardedParam):
+        return True
+    in_use = source.interceptor is not None and not isinstance(source.param, Intercepted) and source.has_copy
+    return in_use and (bool(source.contexts) or not is_bystander())
+
+
+def if_at_hand(tensor: Tensor) -> Tensor:
+    """An ordinary view in place of such an alias."""
+    if not isinstance(tensor, Alias) or not is_at_hand(tensor):
         return tensor
     if isinstance(source := tensor.source, Tensor):
         return _finish(tensor, source)
-    if source.interceptor is None or isinstance(source.param, Intercepted) or not source.has_copy:
-        return tensor
-    if is_bystander() and not source.contexts:
-        return tensor
+    assert source.interceptor is not None
     return _finish(tensor, source.param if tensor.tracks else source.interceptor.lend())
 
 

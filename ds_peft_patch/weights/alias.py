@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,6 +11,8 @@ import torch
 from torch import Tensor
 
 from ds_peft_patch.weights.param import ShardedParam, raw, sharded
+
+_CONTAINERS = (list, tuple, dict)
 
 
 class Intercepted:
@@ -32,10 +36,7 @@ class Geometry(NamedTuple):
 
     @classmethod
     def whole(cls, weight: ShardedParam) -> Geometry:
-        strides = [1]
-        for size in reversed(weight.shape):
-            strides.append(strides[-1] * max(size, 1))
-        return cls(tuple(weight.shape), tuple(reversed(strides[:-1])), 0, weight.dtype)
+        return _contiguous(weight.shape, weight.dtype)
 
     def view_in(self, whole: Tensor) -> Tensor:
         if self == (whole.shape, whole.stride(), 0, whole.dtype):
@@ -45,12 +46,21 @@ class Geometry(NamedTuple):
         return whole.as_strided(self.size, self.stride, whole.storage_offset() + self.offset)
 
 
+@functools.lru_cache(maxsize=1024)
+def _contiguous(shape: torch.Size, dtype: torch.dtype) -> Geometry:
+    strides = [1]
+    for size in reversed(shape):
+        strides.append(strides[-1] * max(size, 1))
+    return Geometry(tuple(shape), tuple(reversed(strides[:-1])), 0, dtype)
+
+
 class Alias(Intercepted, Tensor):
     """What `.data`, `detach()`, a slice or an entry of `state_dict()` is: a view that follows its weight."""
 
     behaving: ClassVar[type[Alias]]  # the subclass that runs operations
     source: ShardedParam | Tensor  # a tensor once the weight has been given other memory
     geometry: Geometry
+    is_whole: bool
     tracks: bool  # whether gradients flow through it to the weight
 
     def __init_subclass__(cls) -> None:
@@ -58,11 +68,12 @@ class Alias(Intercepted, Tensor):
 
     @classmethod
     def of(cls, weight: ShardedParam, geometry: Geometry | None = None, *, tracks: bool = False) -> Alias:
-        size, stride, offset, dtype = geometry = geometry or Geometry.whole(weight)
-        with torch.inference_mode(False):
+        whole = Geometry.whole(weight)
+        size, stride, offset, dtype = geometry = geometry or whole
+        with torch._C._InferenceMode(False):
             alias = Tensor._make_wrapper_subclass(cls.behaving, size, stride, offset, dtype=dtype, device=weight.device)
         torch._C._set_throw_on_mutable_data_ptr(alias)
-        alias.source, alias.geometry, alias.tracks = weight, geometry, tracks
+        alias.source, alias.geometry, alias.is_whole, alias.tracks = weight, geometry, geometry == whole, tracks
         weight.aliases[id(alias)] = alias
         return alias
 
@@ -76,8 +87,7 @@ def weight_behind(tensor: object) -> ShardedParam | None:
 
 def source_of(tensor: object) -> ShardedParam | None:
     """The weight that `tensor` is, or stands for as a whole."""
-    weight = weight_behind(tensor)
-    return None if weight and isinstance(tensor, Alias) and tensor.geometry != Geometry.whole(weight) else weight
+    return None if isinstance(tensor, Alias) and not tensor.is_whole else weight_behind(tensor)
 
 
 def view_in(tensor: Tensor, whole: Tensor) -> Tensor:
@@ -99,22 +109,26 @@ def is_own_leaf(tensor: Tensor) -> bool:
 
 def tensors_in(value: object) -> list[Any]:
     """The tensors in nested lists, tuples and dicts."""
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, list | tuple | dict):
-        return [found for item in (value.values() if isinstance(value, dict) else value) for found in tensors_in(item)]
-    return []
+    if not isinstance(value, _CONTAINERS):
+        return [value] if isinstance(value, Tensor) else []
+    found = []
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, _CONTAINERS):
+            found += tensors_in(item)
+        elif isinstance(item, Tensor):
+            found.append(item)
+    return found
 
 
 def with_tensors(value: Any, change: Callable[[Tensor], object]) -> Any:
     """`value` with `change` applied to the tensors in it. A container that it leaves alone stays the same object."""
     if isinstance(value, Tensor):
         return change(value)
-    if not isinstance(value, list | tuple | dict):
+    if not isinstance(value, _CONTAINERS) or not value:
         return value
     old = list(value.values() if isinstance(value, dict) else value)
     new = [with_tensors(item, change) for item in old]
-    if all(a is b for a, b in zip(old, new, strict=True)):
+    if all(map(operator.is_, old, new)):
         return value
     if isinstance(value, dict):
         return dict(zip(value, new, strict=True))

@@ -28,6 +28,6 @@ def quantization_of(param: nn.Parameter) -> str:
     """The scheme, if the values mean nothing without scales that a write would have to renew."""
     if hasattr(param.ds_tensor, "ds_quant_scale"):
         return "zero_quantized_nontrainable_weights"
-    if any(hasattr(param, state) for state in ("quant_state", "SCB", "weight_quantized")):
+    if not vars(param).keys().isdisjoint(("quant_state", "SCB", "weight_quantized")):
         return f"{type(param).__module__.partition('.')[0]} {type(param).__name__}"
     return ""

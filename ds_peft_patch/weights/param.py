@@ -140,8 +140,9 @@ class ShardedParam:
     @property
     def span(self) -> tuple[int, int]:
         """The part of the flattened weight that this rank owns."""
-        start = min(self.shard_numel * self.group.rank(), self.numel)
-        return start, min(start + self.shard_numel, self.numel)
+        size, numel = self.shard_numel, self.numel
+        start = min(size * self.group.rank(), numel)
+        return start, min(start + size, numel)
 
     @property
     def padded_shard(self) -> Tensor:
@@ -486,6 +487,11 @@ def sharded(value: object) -> ShardedParam | None:
         return None
     weight = marks.get("_zero_patch")
     return weight if weight and weight.param is value else ShardedParam(value)  # Some libraries copy a __dict__.
+
+
+def users_of(param: nn.Parameter) -> set[int] | None:
+    """`ShardedParam.users`, for code that runs too often to look the weight up."""
+    return param.__dict__.get("ds_active_sub_modules")
 
 
 def sharded_among(values: Iterable[object]) -> list[ShardedParam]:
