@@ -26,7 +26,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import ds_peft_patch
 from benchmarks.sizes import SIZES
 from ds_peft_patch.weights.device import compute_device
-from ds_peft_patch.weights.param import ShardedParam, sharded_among
+from ds_peft_patch.weights.finding import sharded_among
+from ds_peft_patch.weights.param import ShardedParam
 
 
 @dataclasses.dataclass

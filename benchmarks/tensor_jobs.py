@@ -22,7 +22,8 @@ from benchmarks.jobs import Bench, Job
 from benchmarks.sizes import SIZES
 from ds_peft_patch.patches import deepspeed as patches
 from ds_peft_patch.tensors import intercept
-from ds_peft_patch.weights.param import raw, sharded_among
+from ds_peft_patch.weights.finding import sharded_among
+from ds_peft_patch.weights.param import raw
 from ds_peft_patch.wrapping import as_wrapper, wrapped
 
 Move = Callable[[torch.Tensor, torch.Tensor], object]

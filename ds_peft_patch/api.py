@@ -19,7 +19,7 @@ def gathered(
 
     With `write=True` every rank must enter. Changes are kept when the block ends, or dropped if it raises on any rank.
     """
-    found = weights.param.sharded_in(obj)
+    found = weights.finding.sharded_in(obj)
     if write:
         return weights.write.editing(found, f"editing a {type(obj).__name__} in gathered(write=True)")
     return weights.gather.held(found, f"gathering a {type(obj).__name__}")

@@ -13,7 +13,8 @@ from ds_peft_patch.adapters import state
 from ds_peft_patch.engine import tracking
 from ds_peft_patch.errors import UnsupportedError
 from ds_peft_patch.weights import construction, convert, gather, write
-from ds_peft_patch.weights.param import first_sharded, seeing_placeholders, sharded, sharded_in
+from ds_peft_patch.weights.finding import first_sharded, sharded, sharded_in
+from ds_peft_patch.weights.param import seeing_placeholders
 from ds_peft_patch.wrapping import Call, T, replaced
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ds_peft_patch.adapters import state
 from ds_peft_patch.engine import hooks
 from ds_peft_patch.weights import write
-from ds_peft_patch.weights.param import sharded, sharded_in
+from ds_peft_patch.weights.finding import sharded, sharded_in
 from ds_peft_patch.wrapping import Call, T, wrapped
 
 

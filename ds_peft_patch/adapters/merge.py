@@ -18,14 +18,8 @@ from torch import Tensor, nn
 from ds_peft_patch.adapters import create
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import gather, transfer, write
-from ds_peft_patch.weights.param import (
-    ShardedParam,
-    first_sharded,
-    modules_under,
-    seeing_placeholders,
-    sharded,
-    sharded_in,
-)
+from ds_peft_patch.weights.finding import first_sharded, modules_under, sharded, sharded_in
+from ds_peft_patch.weights.param import ShardedParam, seeing_placeholders
 from ds_peft_patch.weights.product import add_product
 from ds_peft_patch.wrapping import Call, T, replaced
 

@@ -12,15 +12,9 @@ from ds_peft_patch.engine import hooks
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import gather
 from ds_peft_patch.weights.alias import weight_behind
+from ds_peft_patch.weights.finding import first_sharded, modules_under, sharded, sharded_among, sharded_in
 from ds_peft_patch.weights.gather import StateDict
-from ds_peft_patch.weights.param import (
-    ShardedParam,
-    first_sharded,
-    modules_under,
-    sharded,
-    sharded_among,
-    sharded_in,
-)
+from ds_peft_patch.weights.param import ShardedParam
 from ds_peft_patch.wrapping import Call, replaced
 
 _WHAT = "reading the adapter"

@@ -16,7 +16,7 @@ from ds_peft_patch.ranks.stacks import in_backward
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.tensors import pointers
 from ds_peft_patch.weights import transfer
-from ds_peft_patch.weights.param import first_sharded
+from ds_peft_patch.weights.finding import first_sharded
 from ds_peft_patch.wrapping import replaced
 
 if TYPE_CHECKING:

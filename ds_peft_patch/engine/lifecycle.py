@@ -18,7 +18,7 @@ from ds_peft_patch.engine.tracking import Engine, engine_behind, engine_of
 from ds_peft_patch.errors import UnsupportedError
 from ds_peft_patch.runner import forward
 from ds_peft_patch.runtime import runtime
-from ds_peft_patch.weights.param import sharded_in
+from ds_peft_patch.weights.finding import sharded_in
 from ds_peft_patch.wrapping import Call, T
 
 if TYPE_CHECKING:

@@ -15,7 +15,8 @@ from ds_peft_patch.engine.tracking import engine_behind, engine_of_weight
 from ds_peft_patch.errors import warn_once
 from ds_peft_patch.ranks import groups
 from ds_peft_patch.weights import gather, transfer
-from ds_peft_patch.weights.param import ShardedParam, sharded, sharded_among, sharded_in
+from ds_peft_patch.weights.finding import sharded, sharded_among, sharded_in
+from ds_peft_patch.weights.param import ShardedParam
 from ds_peft_patch.wrapping import Call, T, replaced
 
 if TYPE_CHECKING:

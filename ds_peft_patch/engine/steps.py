@@ -10,7 +10,7 @@ from ds_peft_patch.engine.tracking import Engine, engine_behind
 from ds_peft_patch.errors import RankMismatchError, UnsupportedError
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import transfer, write
-from ds_peft_patch.weights.param import first_sharded, sharded_in
+from ds_peft_patch.weights.finding import first_sharded, sharded_in
 from ds_peft_patch.wrapping import Call, T
 
 if TYPE_CHECKING:

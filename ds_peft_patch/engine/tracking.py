@@ -15,7 +15,8 @@ from ds_peft_patch.runner import forward
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import write
 from ds_peft_patch.weights.device import accelerator
-from ds_peft_patch.weights.param import ShardedParam, first_sharded, sharded, sharded_among, sharded_in
+from ds_peft_patch.weights.finding import first_sharded, sharded, sharded_among, sharded_in
+from ds_peft_patch.weights.param import ShardedParam
 from ds_peft_patch.wrapping import Call
 
 if TYPE_CHECKING:

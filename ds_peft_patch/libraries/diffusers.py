@@ -9,8 +9,8 @@ import torch
 
 from ds_peft_patch.saving.save import Save
 from ds_peft_patch.weights import construction, convert
+from ds_peft_patch.weights.finding import first_sharded
 from ds_peft_patch.weights.gather import StateDict
-from ds_peft_patch.weights.param import first_sharded
 from ds_peft_patch.wrapping import Call, T, replaced
 
 if TYPE_CHECKING:

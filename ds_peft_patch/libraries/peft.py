@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ds_peft_patch.adapters import state
 from ds_peft_patch.saving.save import Save
-from ds_peft_patch.weights.param import first_sharded
+from ds_peft_patch.weights.finding import first_sharded
 from ds_peft_patch.wrapping import Call
 
 if TYPE_CHECKING:

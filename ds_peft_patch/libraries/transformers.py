@@ -10,8 +10,8 @@ from ds_peft_patch.engine import hooks
 from ds_peft_patch.ranks.stacks import is_bystander
 from ds_peft_patch.saving.save import Save
 from ds_peft_patch.weights import gather, loading, transfer
+from ds_peft_patch.weights.finding import first_sharded, sharded_in
 from ds_peft_patch.weights.gather import StateDict
-from ds_peft_patch.weights.param import first_sharded, sharded_in
 from ds_peft_patch.wrapping import Call, T, replaced
 
 if TYPE_CHECKING:

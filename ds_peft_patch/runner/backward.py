@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import gather
-from ds_peft_patch.weights.param import ShardedParam, sharded
+from ds_peft_patch.weights.finding import sharded
+from ds_peft_patch.weights.param import ShardedParam
 
 _HookPair = tuple[Callable[[Tensor], object], Callable[[object], Tensor]]
 

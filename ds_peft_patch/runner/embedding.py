@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
 from ds_peft_patch.weights import gather, rows
-from ds_peft_patch.weights.param import MARK, ShardedParam, seeing_placeholders, sharded, untracked
+from ds_peft_patch.weights.finding import sharded
+from ds_peft_patch.weights.param import MARK, ShardedParam, seeing_placeholders, untracked
 from ds_peft_patch.wrapping import replaced
 
 Forward = Callable[[nn.Embedding, Tensor], Tensor]

@@ -21,7 +21,8 @@ from ds_peft_patch.runner import backward
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.tensors import pointers
 from ds_peft_patch.weights import gather, transfer, write
-from ds_peft_patch.weights.param import ShardedParam, sharded, sharded_among
+from ds_peft_patch.weights.finding import sharded, sharded_among
+from ds_peft_patch.weights.param import ShardedParam
 from ds_peft_patch.wrapping import replaced
 
 Method = Callable[..., object]

@@ -12,8 +12,9 @@ from pathlib import Path
 from ds_peft_patch.ranks.stacks import is_bystander
 from ds_peft_patch.saving import staging, streaming
 from ds_peft_patch.weights import gather, transfer
+from ds_peft_patch.weights.finding import sharded_among
 from ds_peft_patch.weights.gather import StateDict
-from ds_peft_patch.weights.param import ShardedParam, sharded_among
+from ds_peft_patch.weights.param import ShardedParam
 
 _WHAT = "saving the model"
 

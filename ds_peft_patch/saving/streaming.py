@@ -18,8 +18,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ds_peft_patch.weights import gather
+from ds_peft_patch.weights.finding import sharded
 from ds_peft_patch.weights.gather import StateDict
-from ds_peft_patch.weights.param import sharded
 
 _UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
 _WEIGHTS = re.compile(r"(.+?)(?:-\d{5}-of-\d{5})?(\.safetensors|\.bin)")

@@ -8,8 +8,8 @@ from ds_peft_patch.ranks.stacks import is_bystander
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import gather
 from ds_peft_patch.weights.alias import Alias, tensors_in, weight_behind
+from ds_peft_patch.weights.finding import sharded
 from ds_peft_patch.weights.gather import StateDict
-from ds_peft_patch.weights.param import sharded
 from ds_peft_patch.wrapping import Call, T
 
 

@@ -16,10 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from ds_peft_patch.runtime import runtime
-from ds_peft_patch.tensors import autograd, callers, export, operations, whole
+from ds_peft_patch.tensors import autograd, callers, export, operations, rebinding, whole
 from ds_peft_patch.weights import write
 from ds_peft_patch.weights.alias import Alias, Intercepted
-from ds_peft_patch.weights.param import PIN, ShardedParam, raw, seeing_placeholders, sharded, users_of
+from ds_peft_patch.weights.finding import sharded, users_of
+from ds_peft_patch.weights.param import PIN, ShardedParam, raw, seeing_placeholders
 from ds_peft_patch.wrapping import Call, T, replaced, wrapped
 
 _DATA = torch._C.TensorBase.data
@@ -226,7 +227,7 @@ def _new_parameter(new: Callable[..., nn.Parameter], cls: type[nn.Parameter], *a
     if not _wants_values(data):
         return new(cls, data.data, requires_grad)
     if cls is nn.Parameter:
-        return whole.new_parameter(data, requires_grad)
+        return rebinding.new_parameter(data, requires_grad)
     return new(cls, whole.plain(data), requires_grad)
 
 
@@ -246,6 +247,6 @@ def _subclass(cls: Any) -> type:
         "__new__": lambda _, *args, **kwargs: cls(*args, **kwargs),
         "__torch_function__": classmethod(_torch_function),
         "__reduce_ex__": export.reduce,
-        "__copy__": lambda param: whole.new_parameter(param, param.requires_grad),
+        "__copy__": lambda param: rebinding.new_parameter(param, param.requires_grad),
     }
     return type(cls)(cls.__name__, (Intercepted, cls), members)

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_peft_patch.tensors import autograd, callers, export, pointers, shardwise, statistics, views, whole
+from ds_peft_patch.tensors import autograd, callers, export, pointers, rebinding, shardwise, statistics, views, whole
 from ds_peft_patch.weights.alias import Alias, Intercepted, tensors_in, weight_behind, with_tensors
-from ds_peft_patch.weights.param import raw, sharded, sharded_among
+from ds_peft_patch.weights.finding import sharded, sharded_among
+from ds_peft_patch.weights.param import raw
 
 Function = Callable[..., Any]
 
@@ -54,7 +55,7 @@ def on_function(func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         if name in _GRAPH:
             return func(autograd.any_view(), *args[1:])
         if name == "data" and func.__name__ == "__set__":
-            return whole.rebind(*args)
+            return rebinding.rebind(*args)
         if func in (torch.autograd.grad, torch.autograd.backward):
             return autograd.with_inputs(func, args, kwargs, lazy)
         if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):

@@ -19,7 +19,8 @@ from ds_peft_patch.weights.alias import (
     weight_behind,
     with_tensors,
 )
-from ds_peft_patch.weights.param import ShardedParam, sharded
+from ds_peft_patch.weights.finding import sharded
+from ds_peft_patch.weights.param import ShardedParam
 
 # These may give a view. One that is missing here still works, at the price of a gather.
 _VIEWS = {

@@ -6,15 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ds_peft_patch.errors import UnsupportedError
 from ds_peft_patch.ranks.stacks import is_bystander
-from ds_peft_patch.tensors import autograd, recent, shardwise, views
-from ds_peft_patch.weights import convert, copies, gather, write
+from ds_peft_patch.tensors import autograd, recent, views
+from ds_peft_patch.weights import gather, write
 from ds_peft_patch.weights.alias import (
     Alias,
-    Geometry,
     Intercepted,
     is_own_leaf,
     source_of,
@@ -24,7 +23,8 @@ from ds_peft_patch.weights.alias import (
     weight_behind,
     with_tensors,
 )
-from ds_peft_patch.weights.param import ShardedParam, raw, sharded
+from ds_peft_patch.weights.finding import sharded
+from ds_peft_patch.weights.param import ShardedParam, raw
 
 Function = Callable[..., Any]
 
@@ -117,39 +117,6 @@ def collective(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     return with_tensors(result, lambda t: next((x for x in whole.lazy if whole.values[id(x)] is t), t))
 
 
-def rebind(tensor: Tensor, value: Tensor) -> None:
-    """`tensor.data = value`. The weight takes the values, dtype and shape, and stays partitioned on its device."""
-    what = "assigning to the .data of a partitioned weight"
-    if not isinstance(value, Tensor):
-        raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
-    if isinstance(tensor, Alias):
-        return _rebind_alias(tensor, plain(value), what)
-    weight = weight_behind(tensor)
-    assert weight
-    if source_of(value) is weight or (weight.is_released and views.shaped(value).shape == (0,)):
-        return None  # The second is how hand-written code releases a weight.
-    if views.shaped(value).shape != weight.shape:
-        return convert.reshape(weight, plain(value), what)
-    value = if_at_hand(value)
-    convert.cut_aliases([weight], what)
-    if value.dtype != weight.dtype:
-        write.refuse_quantized([weight], what)
-        convert.cast({weight: value.dtype}, what)
-    with torch.no_grad():
-        arguments = [Alias.of(weight), value]
-        if shardwise.attempt("copy_", Tensor.copy_, arguments, {}) is NotImplemented:
-            write.assign({weight: plain(value)}, what)
-    return None
-
-
-def new_parameter(data: Tensor, requires_grad: bool) -> nn.Parameter:
-    """`nn.Parameter(data)`. As in torch it shares the memory of a whole weight. That of a part it cannot."""
-    with raw():
-        if (weight := source_of(data)) and not weight.gathered_by_user:
-            return copies.derive(weight, requires_grad, "making a Parameter of a partitioned weight", share=True)
-        return nn.Parameter(plain(data), requires_grad)
-
-
 def plain(tensor: Tensor) -> Tensor:
     """An ordinary tensor, in no graph, with the values of `tensor`."""
     with raw(), torch.no_grad():
@@ -206,11 +173,3 @@ def _finish(tensor: Tensor, whole: Tensor) -> Tensor:
 
 def _layout(value: Tensor) -> object:
     return value.shape, value.stride(), value.untyped_storage()._cdata
-
-
-def _rebind_alias(alias: Alias, value: Tensor, what: str) -> None:
-    if (value.shape, value.dtype, value.device) != (alias.shape, alias.dtype, alias.device):
-        raise UnsupportedError(f"{what} cannot give a view of it another shape, dtype or device.\nclone() it first.")
-    if weight := weight_behind(alias):
-        del weight.aliases[id(alias)]
-    alias.source, alias.geometry = value, Geometry.of(value, value)

@@ -5,6 +5,6 @@ from typing import TYPE_CHECKING
 from ds_peft_patch.lazy import submodules_of
 
 if TYPE_CHECKING:
-    from ds_peft_patch.weights import construction, contexts, convert, copies, gather, loading, param, transfer, write
+    from ds_peft_patch.weights import construction, contexts, convert, copies, finding, gather, loading, transfer, write
 else:
     __getattr__ = submodules_of(__name__)

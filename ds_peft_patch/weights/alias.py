@@ -10,7 +10,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from ds_peft_patch.weights.param import ShardedParam, raw, sharded
+from ds_peft_patch.weights.finding import sharded
+from ds_peft_patch.weights.param import ShardedParam, raw
 
 _CONTAINERS = (list, tuple, dict)
 

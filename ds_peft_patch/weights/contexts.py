@@ -13,7 +13,8 @@ from ds_peft_patch.ranks.channel import Channel
 from ds_peft_patch.ranks.protocol import digest
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import gather, transfer, write
-from ds_peft_patch.weights.param import ShardedParam, seeing_placeholders, sharded_among, sharded_in
+from ds_peft_patch.weights.finding import sharded_among, sharded_in
+from ds_peft_patch.weights.param import ShardedParam, seeing_placeholders
 from ds_peft_patch.wrapping import Call, replaced
 
 if TYPE_CHECKING:

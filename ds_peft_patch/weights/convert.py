@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from ds_peft_patch.errors import UnsupportedError
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import gather, write
-from ds_peft_patch.weights.param import ShardedParam, seeing_placeholders, sharded_among, sharded_in
+from ds_peft_patch.weights.finding import sharded_among, sharded_in
+from ds_peft_patch.weights.param import ShardedParam, seeing_placeholders
 from ds_peft_patch.wrapping import Call, T, replaced
 
 

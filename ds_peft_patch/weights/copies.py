@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from ds_peft_patch.weights import construction, gather, transfer, write
 from ds_peft_patch.weights.alias import source_of
-from ds_peft_patch.weights.param import ShardedParam, sharded
+from ds_peft_patch.weights.finding import sharded
+from ds_peft_patch.weights.param import ShardedParam
 from ds_peft_patch.wrapping import Call
 
 

@@ -16,7 +16,8 @@ from ds_peft_patch.ranks.stacks import in_backward, is_bystander
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import transfer
 from ds_peft_patch.weights.alias import Alias, source_of
-from ds_peft_patch.weights.param import ShardedParam, sharded, sharded_among, untracked
+from ds_peft_patch.weights.finding import sharded, sharded_among
+from ds_peft_patch.weights.param import ShardedParam, untracked
 
 StateDict = dict[str, Any]  # tensors, and whatever a module's get_extra_state returns
 

@@ -8,8 +8,8 @@ from torch import nn
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import transfer, write
 from ds_peft_patch.weights.alias import Intercepted
+from ds_peft_patch.weights.finding import sharded, sharded_in
 from ds_peft_patch.weights.gather import StateDict
-from ds_peft_patch.weights.param import sharded, sharded_in
 from ds_peft_patch.wrapping import Call, T
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import ds_peft_patch
 from ds_peft_patch.weights import gather, rows
-from ds_peft_patch.weights.param import sharded
+from ds_peft_patch.weights.finding import sharded
 
 
 class Scaled(nn.Embedding):

@@ -1,0 +1,54 @@
+"""What in torch points a tensor at other memory: `tensor.data = value`, and `nn.Parameter(tensor)`."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from ds_peft_patch.errors import UnsupportedError
+from ds_peft_patch.tensors import shardwise, views
+from ds_peft_patch.tensors.whole import if_at_hand, plain
+from ds_peft_patch.weights import convert, copies, write
+from ds_peft_patch.weights.alias import Alias, Geometry, source_of, weight_behind
+from ds_peft_patch.weights.param import raw
+
+
+def rebind(tensor: Tensor, value: Tensor) -> None:
+    """`tensor.data = value`. The weight takes the values, dtype and shape, and stays partitioned on its device."""
+    what = "assigning to the .data of a partitioned weight"
+    if not isinstance(value, Tensor):
+        raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
+    if isinstance(tensor, Alias):
+        return _rebind_alias(tensor, plain(value), what)
+    weight = weight_behind(tensor)
+    assert weight
+    if source_of(value) is weight or (weight.is_released and views.shaped(value).shape == (0,)):
+        return None  # The second is how hand-written code releases a weight.
+    if views.shaped(value).shape != weight.shape:
+        return convert.reshape(weight, plain(value), what)
+    value = if_at_hand(value)
+    convert.cut_aliases([weight], what)
+    if value.dtype != weight.dtype:
+        write.refuse_quantized([weight], what)
+        convert.cast({weight: value.dtype}, what)
+    with torch.no_grad():
+        arguments = [Alias.of(weight), value]
+        if shardwise.attempt("copy_", Tensor.copy_, arguments, {}) is NotImplemented:
+            write.assign({weight: plain(value)}, what)
+    return None
+
+
+def new_parameter(data: Tensor, requires_grad: bool) -> nn.Parameter:
+    """`nn.Parameter(data)`. As in torch it shares the memory of a whole weight. That of a part it cannot."""
+    with raw():
+        if (weight := source_of(data)) and not weight.gathered_by_user:
+            return copies.derive(weight, requires_grad, "making a Parameter of a partitioned weight", share=True)
+        return nn.Parameter(plain(data), requires_grad)
+
+
+def _rebind_alias(alias: Alias, value: Tensor, what: str) -> None:
+    if (value.shape, value.dtype, value.device) != (alias.shape, alias.dtype, alias.device):
+        raise UnsupportedError(f"{what} cannot give a view of it another shape, dtype or device.\nclone() it first.")
+    if weight := weight_behind(alias):
+        del weight.aliases[id(alias)]
+    alias.source, alias.geometry = value, Geometry.of(value, value)
