@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from benchmarks.report import figure, markdown
 from benchmarks.sizes import SIZES, Size
 
-# Assumed, not measured: what a rank receives, and one hop of the ring that gloo's all-gather goes round.
+# Assumed, not measured: what a rank receives, and an exchange's message to one other rank.
 BYTES_A_SECOND, SECONDS_A_HOP = 25e9, 50e-6
 
 

@@ -60,9 +60,11 @@ def test_install_use_and_uninstall(source, tmp_path, way):
     assert package.parent == (source if way == "editable" else site)
     assert (package / "py.typed").exists()
     assert list(site.glob("ds_peft_patch-*.dist-info/**/LICENSE"))
-    demo = run(python.with_name("ds-peft-patch"), "demo", cwd=tmp_path)
-    assert "'weight' must be 2-D" in demo
-    assert "With the plugin, every step matches" in demo
+    assert "doctor" in run(python.with_name("ds-peft-patch"), "--help", cwd=tmp_path)
+    if way == "wheel":  # pip installs the sdist and the clone through a wheel too.
+        demo = run(python.with_name("ds-peft-patch"), "demo", cwd=tmp_path)
+        assert "'weight' must be 2-D" in demo
+        assert "With the plugin, every step matches" in demo
     (tmp_path / "test_it.py").write_text(
         "import sys\ndef test_it(zero3_config):\n    assert 'ds_peft_patch' in sys.modules"
     )
