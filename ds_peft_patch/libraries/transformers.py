@@ -17,6 +17,8 @@ from ds_peft_patch.wrapping import Call, T, replaced
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, Trainer
 
+_MAY_SAVE = "should_save_on_this_rank"
+
 
 def save(call: Call[None], model: PreTrainedModel, folder: str, given: StateDict | None, part_size: int | str) -> None:
     if not first_sharded(model):
@@ -24,10 +26,13 @@ def save(call: Call[None], model: PreTrainedModel, folder: str, given: StateDict
 
     def write(path: str, state: StateDict | None) -> None:
         # Under ZeRO-3, 5.x notes the key conversions that it tried, not those that it used, and would undo them all.
-        with replaced(model, "_weight_conversions", None):
+        with replaced(model, "_weight_conversions", None), replaced(model, _MAY_SAVE, lambda *_, **__: willing):
             call(save_directory=path, state_dict=given if state is None else state)
 
-    job = Save(folder, write, part_size=part_size, willing=call.get("is_main_process"), uploads=call.get("push_to_hub"))
+    willing = call.get("is_main_process")
+    if "is_main_process" not in call.kwargs:  # 5.x writes on rank 0 only, but a rank that is named needs its own copy.
+        willing = getattr(model, _MAY_SAVE, bool)(willing)
+    job = Save(folder, write, part_size=part_size, willing=willing, uploads=call.get("push_to_hub"))
     if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapter is saved, through PEFT.
         job.reads = adapters.state.needed(model, model.peft_config, given)
     else:

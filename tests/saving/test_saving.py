@@ -157,6 +157,8 @@ def test_each_node_gets_the_save_and_one_of_its_ranks_writes(job):
         model.save_pretrained("adapter")
     same(saved(node / "adapter"), get_peft_model_state_dict(plain))
     assert writes.called == (job.rank < 2)
+    model.merge_and_unload().save_pretrained("merged", is_main_process=job.rank < 2)
+    same(saved(node / "merged"), plain.merge_and_unload().state_dict())
 
 
 @pytest.mark.skipif(tiny.OLD_STACK, reason="DeepSpeed 0.16 has no AutoTP beside ZeRO-3")
