@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 
 from peft.utils import save_and_load
 from torch import Tensor, nn
@@ -42,6 +42,12 @@ def needed(model: nn.Module, names: Iterable[str], given: Mapping[str, object] |
     return [weight for weight in weights if weight in unfilled]
 
 
+def undisturbed(model: nn.Module, weights: Sequence[ShardedParam]) -> AbstractContextManager[None]:
+    """For a read that will hold `weights` gathered. Enter it before any pin, which a forward that writes waits for."""
+    holds = not runtime.intercept or any(config.is_prompt_learning for config in model.peft_config.values())
+    return gather.engines_kept_out(weights if holds else [], _WHAT)
+
+
 def whole_adapter(call: Call[StateDict], model: nn.Module, given: Mapping[str, object] | None, name: str) -> StateDict:
     """PEFT makes its own choice of entries. Placeholders that it picks, such as biases, are gathered afterwards."""
     if call.get("unwrap_compiled"):
@@ -50,6 +56,7 @@ def whole_adapter(call: Call[StateDict], model: nn.Module, given: Mapping[str, o
         return call()
     with ExitStack() as stack:
         weights = needed(model, [name], given)
+        stack.enter_context(undisturbed(model, weights))
         stack.enter_context(gather.pinned(weights or sharded_in(model)[:1], _WHAT))
         is_prompt = model.peft_config[name].is_prompt_learning
         if is_prompt or not runtime.intercept:  # PEFT computes on some tuners' own parameters.

@@ -17,4 +17,5 @@ def save(call: Call[None], model: PeftModel, folder: str, is_main_process: bool)
     if not first_sharded(model):
         return call()
     reads = state.needed(model, call.get("selected_adapters") or model.peft_config, call.get("state_dict"))
-    return Save(folder, lambda path, _: call(save_directory=path), reads=reads, willing=is_main_process).run()
+    with state.undisturbed(model, reads):
+        return Save(folder, lambda path, _: call(save_directory=path), reads=reads, willing=is_main_process).run()

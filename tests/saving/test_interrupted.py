@@ -5,8 +5,10 @@ import signal
 import threading
 import time
 
+import peft
 import pytest
 import tiny
+import torch
 import torch.distributed as dist
 from harness import same, saved
 from peft import get_peft_model_state_dict
@@ -72,3 +74,22 @@ def test_thread_that_reads_a_state_dict_across_a_step_is_refused(job):
         stepped.set()
         thread.join()
         assert outcome
+
+
+@pytest.mark.zero3(world_size=2, timeout=40)
+def test_thread_saves_a_prompt_encoder_beside_a_forward_that_writes_its_weights(job):
+    def write(module, _):
+        if job.rank == 0 and not thread.ident:
+            thread.start()
+            time.sleep(1)  # The save is now waiting for this forward.
+        module.weight.data.mul_(1)
+
+    torch.manual_seed(0)
+    model = peft.get_peft_model(job.pair()[1], peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    engine, thread = job.engine(model, lr=0.0), threading.Thread(target=model.save_pretrained, args=[job.folder / "a"])
+    model.base_model.lm_head.register_forward_pre_hook(write)
+    job.train(engine, steps=1)
+    if job.rank == 0:
+        thread.join()
+    dist.barrier()
+    same(saved(job.folder / "a"), get_peft_model_state_dict(model))
