@@ -106,12 +106,11 @@ def _refuse_leftovers(engine: Engine) -> None:
 
 
 def _reset_fetching(engine: Engine) -> None:
-    offload, coordinator = engine.offload, engine.offload.param_coordinator
+    offload = engine.offload
     if hasattr(offload, "release_backward_leftovers"):  # not in 0.16
         offload.release_backward_leftovers()
     offload.partition_all_parameters()
-    if not coordinator.is_invalid_trace():
-        coordinator._invalidate_trace()
+    engine.forget_trace()
     for module in engine.root.modules():
         for counter in {"applied_pre_backward_ref_cnt", "ds_grads_remaining"} & vars(module).keys():
             vars(module)[counter] = 0

@@ -73,12 +73,17 @@ class Engine:
                 anchor.partition_alike(fresh)
         if unhooked := [module for module in self.root.modules() if engine_of(module) is not self]:
             hooks.add(self.offload, unhooked)
-        if (fresh or unhooked) and not (coordinator := self.offload.param_coordinator).is_invalid_trace():
-            coordinator._invalidate_trace()
+        if fresh or unhooked:
+            self.forget_trace()
         self._own(self.root.modules())
         if engine := self.deepspeed():  # Its checkpoints look frozen parameters up here.
             engine.param_names = {param: name for name, param in self.root.named_parameters()}
         self.changed = False
+
+    def forget_trace(self) -> None:
+        """Have DeepSpeed record anew the order of modules, by which it prefetches."""
+        if not (coordinator := self.offload.param_coordinator).is_invalid_trace():
+            coordinator._invalidate_trace()
 
     def retire(self, modules: Iterable[nn.Module]) -> list[ShardedParam]:
         """Hand those of `modules` that are this engine's to the runner. Returns their weights."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
+
 from torch import nn
 
 from ds_peft_patch.ranks.stacks import is_bystander
@@ -25,8 +27,12 @@ def add_to_state_dict(call: Call[None], module: nn.Module, state: StateDict, pre
             runtime.thread.read_in = None
 
 
+def of_one_step(saved: object) -> AbstractContextManager[None]:
+    """Around the reads of the weights and aliases in `saved`."""
+    tensors = tensors_in(saved) if runtime.weights and is_bystander() else []
+    return gather.pinned([weight for weight in map(weight_behind, tensors) if weight], "saving weights")
+
+
 def save(call: Call[T], saved: object) -> T:
-    if not runtime.weights or not is_bystander():
-        return call()
-    with gather.pinned([weight for weight in map(weight_behind, tensors_in(saved)) if weight], "saving weights"):
+    with of_one_step(saved):
         return call()

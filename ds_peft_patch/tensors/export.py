@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 import torch
 from torch import Tensor, nn
 
-from ds_peft_patch.tensors import recent, views, whole
-from ds_peft_patch.weights import gather
+from ds_peft_patch.tensors import bystanders, recent, views, whole
 from ds_peft_patch.weights.alias import Alias, Intercepted, tracks, view_in, weight_behind
 from ds_peft_patch.weights.param import ShardedParam, raw
 from ds_peft_patch.wrapping import Call, T
@@ -35,7 +34,7 @@ def on_cpu(tensor: Tensor) -> Tensor:
 def with_whole_tensors(call: Call[T], tensors: Mapping[str, object]) -> T:
     if not isinstance(tensors, dict) or not any(isinstance(value, Intercepted) for value in tensors.values()):
         return call()
-    with gather.pinned([weight for weight in map(weight_behind, tensors.values()) if weight], "saving weights"):
+    with bystanders.of_one_step(tensors):
         tensors = {key: on_cpu(value) if isinstance(value, Intercepted) else value for key, value in tensors.items()}
     return call(tensors=tensors)
 
