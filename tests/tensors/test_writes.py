@@ -222,12 +222,16 @@ def test_moving_averages_of_diffusers_and_torch(job):
 
 
 @pytest.mark.zero3(world_size=2)
-def test_transformers_initializes_a_new_model_and_a_resized_head(job):
+def test_transformers_initializes_a_new_model(job):
+    config = tiny.gpt2().config
     with job.zero3():
-        model = tiny.gpt2()
+        model = tf.AutoModelForCausalLM.from_config(config)
+    assert all(hasattr(param, "ds_id") for param in model.parameters())
     spreads = {name: float(value.std()) for name, value in weights(model).items()}
     assert spreads["transformer.h.0.attn.c_proj.weight"] == pytest.approx(0.01, rel=0.2)  # set by its parent
     assert spreads["transformer.h.0.attn.c_attn.weight"] == pytest.approx(0.02, rel=0.2)
     with deepspeed.zero.Init(config_dict_or_path=job.config):
         model = tf.BertModel(tf.BertConfig(vocab_size=89, **tiny.VISION))
-    assert not whole(model.embeddings.word_embeddings.weight)[0].any()
+    table = whole(model.embeddings.word_embeddings.weight).float()
+    assert not table[0].any()
+    assert float(table.std()) == pytest.approx(0.02, rel=0.2)
