@@ -88,7 +88,8 @@ def test_witness_needs_the_patch(tmp_path, name):
             witness.test(Job(default_config(), folder), *witness.arguments)
 
         (folder := tmp_path / (skipped or "on")).mkdir()
-        return launcher.run_forked(run, 1 if name == "single_rank" else 2, timeout, grace=0.3)
+        # The rank with the symptom may not be the first to fail, so it gets time to.
+        return launcher.run_forked(run, 1 if name == "single_rank" else 2, timeout, grace=3)
 
     if deepspeed.get_accelerator().device_name() != "cpu":
         pytest.skip("forks its own ranks")

@@ -119,10 +119,11 @@ def test_failed_save_leaves_the_earlier_one_and_fails_on_all_ranks(job):
     job.train(engine)
     with (
         mock.patch.object(peft.LoraConfig, "save_pretrained", side_effect=OSError("disk full")),
-        pytest.raises(ds_peft_patch.PeerError if job.rank else OSError, match="disk full"),
+        pytest.raises(Exception, match="disk full") as failure,
     ):
         model.save_pretrained(folder)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+    assert failure.type is (ds_peft_patch.PeerError if job.rank else OSError)
 
 
 @pytest.mark.zero3(world_size=2)
