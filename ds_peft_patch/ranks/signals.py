@@ -48,8 +48,13 @@ class deferred:
 def run_pending(older_than: float = 0) -> None:
     """Run the handlers as a thread that is in the middle of nothing, whatever they have interrupted."""
     pending = runtime.thread.signals
-    while pending and time.monotonic() - pending[0][0] >= older_than:
-        _, handler = pending.pop(0)
+    while pending:
+        try:
+            if time.monotonic() - pending[0][0] < older_than:
+                return
+            _, handler = pending.pop(0)
+        except IndexError:  # Another signal has come in between, and has run them all.
+            return
         with runtime.thread.afresh(), torch._C._EnableTorchFunction():
             handler()
 
