@@ -10,7 +10,7 @@ import json
 import os
 import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -26,11 +26,15 @@ import deepspeed  # noqa: E402
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 
-from benchmarks import jobs, measure, report, tensor_jobs  # noqa: E402
+from benchmarks import jobs, measure, report, steps, tensor_jobs  # noqa: E402
 
-# lockstep is last: once on, it stays on for the process group.
 _GROUPS = [jobs.lookup, jobs.adapter, jobs.frozen, jobs.save, tensor_jobs.tensors, tensor_jobs.interception]
-GROUPS = {group.__name__: group for group in [*_GROUPS, jobs.idle, jobs.step, jobs.lockstep]}
+GROUPS = {group.__name__: group for group in [*_GROUPS, jobs.idle]}
+# The last two use lockstep. Once on, it stays on for the process group.
+RACES = {"step": steps.lora} | {
+    race.__name__: race for race in [steps.variants, steps.generate, steps.lockstep, steps.media]
+}
+_WARM_UP = 3  # steps until DeepSpeed has recorded the order of modules, and prefetches
 
 
 @contextlib.contextmanager
@@ -57,26 +61,55 @@ def compare(job: jobs.Job, repeats: int, tolerance: float) -> dict[str, Any]:
             times[way].append(run(way, measure.seconds))
     row: dict[str, Any] = {"job": job.name, "against": job.against}
     for way in ways:
-        low, median, high = statistics.quantiles(times[way] * 2, n=4, method="inclusive")
-        row[way] = {"median": median, "quartiles": [low, high], "runs": len(times[way]), **run(way, measure.costs)}
+        row[way] = _spread(times[way]) | run(way, measure.costs)
     row["floor"] = job.floor and statistics.median(measure.seconds(job.floor) for _ in range(repeats or 1))
-    return row | {"speedup": statistics.median(r / p for p, r in zip(*times.values(), strict=True))}
+    return row | {"speedup": _speedup(*times.values())}
 
 
-def run_rank(options: argparse.Namespace, progress: TextIO) -> list[dict[str, Any]]:
-    bench = jobs.Bench(options.size, getattr(torch, options.dtype), options.lora_rank)
+def race(job: steps.Race, repeats: int, tolerance: float) -> dict[str, Any]:
+    def for_each(action: Callable[[str], Any]) -> dict[str, Any]:
+        results = {name: action(name) for name, runner in job.runners.items() if runner.with_plugin}
+        with without_plugin():
+            return results | {name: action(name) for name in job.runners if name not in results}
 
-    def announce_and_compare(job: jobs.Job) -> dict[str, Any]:
-        if dist.get_rank() == 0:
-            print(f"{job.name}, against {job.against}...", file=progress, flush=True)
-        return compare(job, options.repeats, 1e-5 if options.dtype == "float32" else 1e-2)
+    started = for_each(lambda name: job.runners[name].start())
+    for result in (results := for_each(lambda name: [started[name]() for _ in range(_WARM_UP)])).values():
+        torch.testing.assert_close(result, results["plugin"], atol=tolerance, rtol=tolerance)
+    turns = [for_each(lambda name: measure.seconds(started[name])) for _ in range(repeats or 1)]
+    times = {name: [turn[name] for turn in turns] for name in job.runners}
+    ways = {
+        name: _spread(times[name]) | costs | {"speedup": _speedup(times["plugin"], times[name])}
+        for name, costs in for_each(lambda name: measure.costs(started[name])).items()
+    }
+    started.clear()
+    floor = job.floor and job.floor()
+    return {"job": job.name, "ways": ways, "floor": floor and statistics.median(measure.seconds(floor) for _ in turns)}
 
-    rows: list[dict[str, Any]] = []
-    for name, group in GROUPS.items():
-        if name in options.jobs:
-            rows += map(announce_and_compare, group(bench))
-        gc.collect()
-    return rows
+
+def _spread(times: list[float]) -> dict[str, Any]:
+    low, median, high = statistics.quantiles(times * 2, n=4, method="inclusive")
+    return {"median": median, "quartiles": [low, high], "runs": len(times)}
+
+
+def _speedup(ours: list[float], theirs: list[float]) -> float:
+    return statistics.median(other / own for own, other in zip(ours, theirs, strict=True))
+
+
+def run_rank(options: argparse.Namespace, progress: TextIO) -> dict[str, list[dict[str, Any]]]:
+    bench = jobs.Bench(options.size, getattr(torch, options.dtype), options.lora_rank, options.width, options.layers)
+    exact = options.dtype == "float32"
+
+    def run(groups: dict[str, Any], how: Callable[..., dict[str, Any]], tolerance: float) -> Iterator[dict[str, Any]]:
+        for name in [name for name in groups if name in options.jobs]:
+            for job in groups[name](bench):
+                if dist.get_rank() == 0:
+                    print(f"{job.name}...", file=progress, flush=True)
+                yield how(job, options.repeats, tolerance)
+            job = None
+            gc.collect()
+
+    rows = list(run(GROUPS, compare, 1e-5 if exact else 1e-2))
+    return {"rows": rows, "steps": list(run(RACES, race, 1e-4 if exact else 3e-2))}
 
 
 def main() -> None:
@@ -84,9 +117,11 @@ def main() -> None:
     parser.add_argument("--size", choices=jobs.SIZES, default="134M")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--lora-rank", type=int, default=16)
+    parser.add_argument("--width", type=int, default=256, help="hidden size for training steps; a multiple of 64")
+    parser.add_argument("--layers", type=int, default=32, help="for training steps")
     parser.add_argument("--ranks", type=int, default=2, help="ignored under torchrun")
     parser.add_argument("--repeats", type=int, default=7, help="noisy jobs run up to 5 times as often; 0: each once")
-    parser.add_argument("--jobs", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--jobs", nargs="+", choices=[*GROUPS, *RACES], default=[*GROUPS, *RACES])
     parser.add_argument("--json", type=Path, help="write the results, with versions and hardware")
     parser.add_argument("--chart", type=Path, help="write a chart, such as chart.svg")
     options = parser.parse_args()
@@ -102,9 +137,9 @@ def main() -> None:
         if not outcome.ok:
             raise SystemExit(outcome.report())
         rows = outcome.ranks[0].value
-    settings = {name: getattr(options, name) for name in ("size", "dtype", "lora_rank", "ranks")}
-    results = {"settings": settings, **report.environment(), "rows": rows}
-    print(report.table(rows))
+    settings = {name: getattr(options, name) for name in ("size", "dtype", "lora_rank", "width", "layers", "ranks")}
+    results = {"settings": settings, **report.environment(), **rows}
+    print(report.table(rows["rows"]), report.steps_table(rows["steps"]), sep="\n\n")
     if options.json:
         options.json.write_text(json.dumps(results, indent=1) + "\n")
     if options.chart:

@@ -12,7 +12,6 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import deepspeed
 import peft
@@ -47,6 +46,8 @@ class Bench:
     size: str
     dtype: torch.dtype
     lora_rank: int
+    width: int  # of the model for training steps
+    layers: int
 
     def config(self, **zero: Any) -> dict[str, Any]:
         return {
@@ -231,30 +232,6 @@ def save(bench: Bench) -> Iterator[Job]:
 def _empty(folder: str) -> None:
     shutil.rmtree(folder)
     os.mkdir(folder)
-
-
-def _training(bench: Bench, name: str, lockstep: str) -> Iterator[Job]:
-    with mock.patch.dict(os.environ, DS_PEFT_PATCH_LOCKSTEP=lockstep):
-        (_, engine), ids = bench.lora_engine(), bench.ids(128)
-
-    def step() -> Any:
-        loss = engine(input_ids=ids, labels=ids).loss
-        engine.backward(loss)
-        engine.step()
-        return loss.detach(), float(engine.get_global_grad_norm())
-
-    for _ in range(2):  # DeepSpeed prefetches once it has recorded a trace.
-        step()
-    yield Job(name, "plugin off", step, step, repeats=3)
-    engine.destroy()
-
-
-def step(bench: Bench) -> Iterator[Job]:
-    return _training(bench, "training step", "auto")
-
-
-def lockstep(bench: Bench) -> Iterator[Job]:
-    return _training(bench, "training step, lockstep on", "1")
 
 
 def idle(bench: Bench) -> Iterator[Job]:

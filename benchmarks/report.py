@@ -59,11 +59,36 @@ def table(rows: list[dict[str, Any]]) -> str:
     return markdown(header, lines)
 
 
+def steps_table(races: list[dict[str, Any]]) -> str:
+    """For each peer its time, and how many times as fast the plugin is. Pairs are the plugin's, then stock's."""
+    peers = list(dict.fromkeys(name for race in races for name in race["ways"] if name != "plugin"))
+    lines = []
+    for race in races:
+        ways, ours = race["ways"], race["ways"]["plugin"]
+        times = [f"{figure(ways[n]['median'] * 1e3)}, {ways[n]['speedup']:.2f}x" if n in ways else "" for n in peers]
+        pairs = [
+            " / ".join(figure(ways[name][cost] / unit) for name in ("plugin", "stock"))
+            for cost, unit in (("collectives", 1), ("memory", 1e6))
+        ]
+        floor = figure(race["floor"] * 1e3) if race["floor"] else ""
+        lines.append([race["job"], figure(ours["median"] * 1e3), *times, floor, figure(ours["exchanges"]), *pairs])
+    return markdown(["job", "plugin, ms", *peers, "floor, ms", "exchanges", "collectives", "extra MB"], lines)
+
+
 def chart(results: dict[str, Any], path: Path) -> None:
     import matplotlib as mpl
     from matplotlib.figure import Figure
 
-    rows = [row for row in reversed(results["rows"]) if row["floor"] or "step" in row["job"]]
+    steps = [
+        {
+            "job": race["job"],
+            "against": "stock ZeRO-3",
+            "plugin": race["ways"]["plugin"],
+            "recipe": race["ways"]["stock"],
+        }
+        for race in results["steps"]
+    ]
+    rows = [*steps, *(row for row in results["rows"] if row["floor"])][::-1]
     drawing = Figure(figsize=(8, 0.55 * len(rows) + 1.2), layout="constrained")
     axes = drawing.subplots()
     for way, label, shift, colour in (
@@ -74,7 +99,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
         bars = axes.barh([index + shift for index in range(len(rows))], times, 0.4, color=colour, label=label)
         axes.bar_label(bars, map(figure, times), padding=3, fontsize=8)
     axes.set_yticks(range(len(rows)), [f"{row['job']}\nvs {row['against']}" for row in rows], fontsize=8)
-    title = "{size} Llama, {dtype}, {ranks} ranks".format(**results["settings"])
+    title = "{dtype}, {ranks} ranks".format(**results["settings"])
     axes.set(
         xscale="log",
         xlabel="median ms (log scale)",

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from ds_peft_patch.adapters.merge import MergeJob
     from ds_peft_patch.engine.tracking import Engine
     from ds_peft_patch.ranks.channel import Channel
+    from ds_peft_patch.runner.backward import Place
+    from ds_peft_patch.runner.fetcher import Fetcher
     from ds_peft_patch.runner.forward import Frame
     from ds_peft_patch.weights.param import Interceptor, ShardedParam
     from ds_peft_patch.weights.remains import Remains
@@ -31,14 +33,13 @@ class ThreadState(threading.local):
 
     def __init__(self) -> None:
         self.frames: list[Frame] = []  # the forwards of modules without an engine, outermost first
-        self.held_storages: dict[int, list[ShardedParam]] = {}  # the weights that those frames hold, by storage
+        self.watched: dict[int, list[Place]] = {}  # by storage: gathered weights that autograd must not keep
         self.merge: MergeJob | None = None
         self.converting = False  # inside Module._apply
         self.sees_placeholders = False  # inside code that is written for them
         # For each open GatheredParameters with a modifier_rank, the other weights that this rank alone has changed.
         self.deferred: list[list[ShardedParam]] = []
         self.arriving: list[Interceptor] = []  # of weights that an engine is about to use, and that are not yet whole
-        self.buffers: dict[object, Tensor] = {}  # allocated for gathers that the ranks have yet to agree on
         self.agreed: list[Channel] = []  # the open sections in which ranks are known to do the same
         self.writes = 0  # a `Writing`, inside a block that changes shards
         self.deferring = 0  # depth of sections that signal handlers must not interrupt
@@ -83,6 +84,8 @@ class Runtime:
 
         self.engines: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Engine]] = weakref.WeakKeyDictionary()
         self.adopting = False  # whether modules without an engine are given to the runner
+        self.fetcher: Fetcher | None = None  # the runner's
+        self.fetching_blocks = False  # whether engines do
         # Modules whose calls we go around, each with the function that puts it back as it was.
         self.altered: weakref.WeakKeyDictionary[nn.Module, Callable[[nn.Module], None]] = weakref.WeakKeyDictionary()
 
@@ -106,6 +109,7 @@ class Runtime:
         for module, restore in list(self.altered.items()):
             restore(module)
         self.altered.clear()
+        self.fetcher = None
         for weight in list(self.weights.values()):
             weight.remove_guard()
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import time
+import weakref
 from unittest import mock
 
 import deepspeed
@@ -14,6 +15,7 @@ from transformers.integrations import HfDeepSpeedConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from ds_peft_patch.weights import transfer
+from ds_peft_patch.weights.buffers import Buffers
 
 OFFLOAD = {"offload_param": {"device": "cpu"}, "offload_optimizer": {"device": "cpu"}}
 
@@ -146,14 +148,51 @@ def saved(folder):
 @contextlib.contextmanager
 def transfers():
     """The ds_id of each parameter that the plugin gathers inside the block."""
-    seen, gather = [], transfer.all_gather
+    seen, start = [], transfer.Gather.start
 
-    def recording(weights, *args):
-        seen.extend(weight.id for weight in weights)
-        return gather(weights, *args)
+    def recording(gather):
+        seen.extend(weight.id for bundle in gather._bundles for weight, _ in bundle)
+        start(gather)
 
-    with mock.patch.object(transfer, "all_gather", recording):
+    with mock.patch.object(transfer.Gather, "start", recording):
         yield seen
+
+
+class Held(contextlib.ExitStack):
+    """Counts the gathered elements that are really in memory, whoever holds them, at each module and each gather."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.peak, self._storages = model, 0, weakref.WeakSet()
+
+    def __enter__(self):
+        take = Buffers.take
+
+        def recording(*args):
+            self._storages.add((buffer := take(*args)).untyped_storage())
+            self.now()
+            return buffer
+
+        def look(_, __, output):
+            self.now()
+            if isinstance(output, torch.Tensor) and output.requires_grad:
+                output.register_hook(lambda grad: (self.now(), grad)[1])
+
+        self.enter_context(mock.patch.object(Buffers, "take", recording))
+        for module in self.model.modules():
+            self.enter_context(module.register_forward_hook(look))
+        return self
+
+    def now(self):
+        if (elements := self._count()) > self.peak:
+            time.sleep(0.02)  # gloo's worker lets go of its last buffer in its own time.
+            self.peak = max(self.peak, elements := self._count())
+        return elements
+
+    def _count(self):
+        with torch._C.DisableTorchFunctionSubclass():
+            self._storages.update(param.untyped_storage() for param in self.model.parameters() if param.numel())
+        return sum(storage.nbytes() for storage in self._storages) // 4
 
 
 def await_file(path):

@@ -11,6 +11,7 @@ from ds_peft_patch.patching import ledger
 from ds_peft_patch.wrapping import Wrapper
 
 ENTRY_POINTS = "ds_peft_patch.architectures"
+_HINTS = ("_no_split_modules", "_repeated_blocks")
 
 
 class Architecture(NamedTuple):
@@ -53,6 +54,12 @@ def architecture_of(cls: type) -> Architecture | None:
 def is_block(cls: type) -> bool:
     load_entry_points()
     return any(cls.__name__ in entry.blocks for entry in _architectures.values())
+
+
+def declared_blocks(model: object) -> list[str]:
+    """The names of the classes that a transformers or diffusers model itself calls its blocks."""
+    found = [vars(model).get(hint) or getattr(type(model), hint, None) for hint in _HINTS]
+    return [name for names in found if isinstance(names, list | tuple | set | frozenset) for name in names]
 
 
 @functools.cache

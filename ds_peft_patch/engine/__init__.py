@@ -7,6 +7,7 @@ from ds_peft_patch.lazy import submodules_of
 if TYPE_CHECKING:
     from ds_peft_patch.engine import (
         calls,
+        chores,
         compat,
         copies,
         gradients,

@@ -16,7 +16,7 @@ from ds_peft_patch.ranks.stacks import in_backward
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.tensors import pointers
 from ds_peft_patch.weights import transfer
-from ds_peft_patch.weights.finding import first_sharded
+from ds_peft_patch.weights.finding import first_sharded, modules_under
 from ds_peft_patch.wrapping import replaced
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 def watch(engine: Engine) -> None:
     """Go around the engine's hooks on the modules that users call: the root, and the models inside it."""
     for module in engine.root.modules():
-        if module is engine.root or hasattr(type(module), "save_pretrained"):
+        if module is engine.root or hooks.is_model(module):
             vars(module)["_call_impl"] = MethodType(_call_impl, module)
             runtime.altered[module] = _unwatch
 
@@ -50,9 +50,12 @@ def _call_impl(module: nn.Module, /, *args: object, **kwargs: object) -> object:
         pointers.expire()
         if not engine.lockstep and not _everyone_runs(engine, module):
             stack.enter_context(hooks.bypassed(module))  # An uneven evaluation: the engine's gathers need all ranks.
-        elif not getattr(module._parameters, "_in_forward", True):
+            return call(module, *args, **kwargs)
+        if not in_backward():
+            stack.enter_context(engine.blocks.forward())
+        if not getattr(module._parameters, "_in_forward", True):
             # DeepSpeed gathers what a parent reads from a child only under this flag, which a direct call leaves unset.
-            tables = [part._parameters for part in module.modules() if hasattr(part._parameters, "_in_forward")]
+            tables = [part._parameters for part in modules_under([module]) if hasattr(part._parameters, "_in_forward")]
             _set_in_forward(tables, True)
             stack.callback(_set_in_forward, tables, False)
         return call(module, *args, **kwargs)

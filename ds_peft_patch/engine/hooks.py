@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 ModuleState = dict[str, Any]  # a module's __dict__
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
+_GLOBAL_HOOKS = [vars(nn.modules.module)[f"_global{table}"] for table in (*_HOOK_TABLES, "_backward_pre_hooks")]
 _HOOK_SOURCES = ("deepspeed.runtime.zero.", "deepspeed.runtime.engine", "deepspeed.utils.nvtx")
 # What an engine leaves on a module, even after destroy(). The two functions close over that module and that engine.
 _MARKS = (
@@ -29,6 +30,39 @@ _MARKS = (
 
 def is_hooked(module: nn.Module) -> bool:
     return any(map(_is_engine_hook, module._forward_pre_hooks.values()))
+
+
+def is_callable(module: nn.Module) -> bool:
+    """Containers are not."""
+    return type(module).forward is not nn.Module.forward
+
+
+def is_model(module: nn.Module) -> bool:
+    return hasattr(type(module), "save_pretrained")
+
+
+def ids_of(offload: DeepSpeedZeRoOffload, known: set[int]) -> set[int]:
+    """Of the hooks by which DeepSpeed gathers. TRL takes them off to generate, and then has new ones made."""
+    if not offload.forward_hooks or offload.forward_hooks[-1].id in known:
+        return known
+    return {handle.id for handle in (*offload.forward_hooks, *offload.backward_hooks)}
+
+
+def call_without(ids: set[int], module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    """Call `module` with all its hooks but these."""
+    before, after = module._forward_pre_hooks, module._forward_hooks
+    others = module._backward_hooks or module._backward_pre_hooks or any(_GLOBAL_HOOKS)
+    if not others and ids.issuperset(before) and ids.issuperset(after):
+        return module.forward(*args, **kwargs)
+    silenced = [(table, key, table[key]) for table in (before, after) for key in ids.intersection(table)]
+    for table, key, _ in silenced:
+        table[key] = _nothing
+    try:
+        return type(module)._call_impl(module, *args, **kwargs)
+    finally:
+        for table, key, hook in silenced:
+            if key in table:
+                table[key] = hook
 
 
 def add(offload: DeepSpeedZeRoOffload, modules: Sequence[nn.Module]) -> None:
@@ -87,5 +121,9 @@ def _stripped(state: ModuleState) -> ModuleState:
     return tables | {"_parameters": dict(state["_parameters"].items())}
 
 
+def _nothing(*_: object) -> None:
+    return None
+
+
 def _is_engine_hook(hook: object) -> bool:
-    return (getattr(hook, "__module__", None) or "").startswith(_HOOK_SOURCES)
+    return hook is _nothing or (getattr(hook, "__module__", None) or "").startswith(_HOOK_SOURCES)

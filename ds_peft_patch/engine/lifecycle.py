@@ -13,13 +13,13 @@ from torch.nn.modules import module as torch_module
 
 from ds_peft_patch import versions
 from ds_peft_patch.architectures import registry
-from ds_peft_patch.engine import calls, tracking
-from ds_peft_patch.engine.tracking import Engine, engine_behind, engine_of
+from ds_peft_patch.engine import calls, linear, tracking
+from ds_peft_patch.engine.tracking import Engine, all_engines, engine_behind, engine_of
 from ds_peft_patch.errors import UnsupportedError
 from ds_peft_patch.runner import forward
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights.finding import sharded_in
-from ds_peft_patch.wrapping import Call, T
+from ds_peft_patch.wrapping import Call, T, replaced
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
@@ -43,7 +43,7 @@ def following() -> Iterator[None]:
             for offload in _existing(DeepSpeedZeRoOffload):
                 if vars(offload).get("forward_hooks") and offload.forward_hooks[-1].id in offload.module._forward_hooks:
                     engine = engine_behind(offload) or Engine(offload)
-                    engine.changed = True
+                    engine.changed = engine.has_additions()
                     calls.watch(engine)
             for module in _existing(nn.Module):
                 sharded_in(list(vars(module).get("_parameters", {}).values()))  # From now on it can be served.
@@ -62,6 +62,19 @@ def adopting() -> Iterator[None]:
             if "_modules" in vars(module) and not isinstance(module, DeepSpeedEngine) and sharded_in(module):
                 tracking.adopt_unless_hooked(module)
         yield
+
+
+@contextmanager
+def fetching_blocks() -> Iterator[None]:
+    try:
+        with replaced(runtime, "fetching_blocks", True), linear.without_function():
+            for engine in all_engines():
+                if not engine.changed:
+                    engine.blocks.install()
+            yield
+    finally:
+        for engine in all_engines():
+            engine.blocks.uninstall()
 
 
 def start(call: Call[None], deepspeed: DeepSpeedEngine, model: nn.Module) -> None:

@@ -39,6 +39,7 @@ def backward(call: Call[T], deepspeed: DeepSpeedEngine) -> T:
             return call()
         except BaseException:
             engine.backward_failed, engine.outside = True, {}
+            engine.blocks.clear()
             gradients.discard_unreduced(deepspeed.optimizer)  # At once, as the error is often a lack of memory.
             if engine.lockstep:
                 engine.lockstep.clear()

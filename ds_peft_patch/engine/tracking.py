@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_peft_patch.engine import hooks
+from ds_peft_patch.engine.blocks import Blocks
 from ds_peft_patch.engine.gradients import GradientQueue
 from ds_peft_patch.runner import forward
 from ds_peft_patch.runtime import runtime
@@ -36,6 +37,7 @@ class Engine:
         self.root: nn.Module = offload.module
         self.deepspeed: Callable[[], DeepSpeedEngine | None] = lambda: None  # a weak reference
         self.lockstep: GradientQueue | None = None  # if ranks may diverge
+        self.blocks = Blocks(offload, lambda: self.lockstep is not None)
         self.changed = False  # whether modules or parameters may have been added since it was hooked
         self.running = False
         self.backward_failed = False  # and its gradients are still in DeepSpeed's buffers
@@ -63,6 +65,16 @@ class Engine:
         elif weight.optimizer:
             self.outside[weight] = grad.detach().clone(memory_format=torch.contiguous_format)
 
+    def need_in_backward(self, weight: ShardedParam) -> None:
+        self.blocks.need_in_backward(weight)
+
+    def has_additions(self) -> bool:
+        """For when nothing has been watching the model."""
+        deepspeed, params = self.deepspeed(), set(self.root.parameters())
+        if not deepspeed or params != deepspeed.param_names.keys():
+            return True
+        return not all(map(sharded, params)) or any(engine_of(module) is not self for module in self.root.modules())
+
     def absorb_additions(self) -> None:
         """Partition and hook what was added after `deepspeed.initialize`, such as a second adapter."""
         if not self.changed:
@@ -79,6 +91,7 @@ class Engine:
         if engine := self.deepspeed():  # Its checkpoints look frozen parameters up here.
             engine.param_names = {param: name for name, param in self.root.named_parameters()}
         self.changed = False
+        self.blocks.uninstall()
 
     def forget_trace(self) -> None:
         """Have DeepSpeed record anew the order of modules, by which it prefetches."""
@@ -87,6 +100,7 @@ class Engine:
 
     def retire(self, modules: Iterable[nn.Module]) -> list[ShardedParam]:
         """Hand those of `modules` that are this engine's to the runner. Returns their weights."""
+        self.blocks.uninstall()
         mine = [module for module in modules if engine_of(module) is self]
         weights = sharded_among(param for module in mine for param in module._parameters.values())
         for weight in weights:
@@ -109,6 +123,10 @@ class Engine:
 def engine_of(module: nn.Module) -> Engine | None:
     reference = runtime.engines.get(module)
     return reference() if reference else None
+
+
+def all_engines() -> set[Engine]:
+    return {engine for reference in set(runtime.engines.values()) if (engine := reference())}
 
 
 def engine_of_weight(weight: ShardedParam | None) -> Engine | None:

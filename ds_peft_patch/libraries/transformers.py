@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ds_peft_patch import adapters
 from ds_peft_patch.engine import hooks
+from ds_peft_patch.engine.tracking import engine_of
 from ds_peft_patch.ranks.stacks import is_bystander
 from ds_peft_patch.saving.save import Save
 from ds_peft_patch.weights import gather, loading, transfer
@@ -75,4 +76,7 @@ def generate(call: Call[T], model: PreTrainedModel, synced_gpus: bool | None) ->
     channel = transfer.channel_of(weights[0])
     with channel.join(f"generating with {type(model).__name__}", weights[0].id, patient=True) as members:
         on_engine = len(members) == channel.size and hooks.is_hooked(model)
+        if on_engine and (engine := engine_of(model)):
+            with engine.blocks.generating():
+                return call()
         return call() if on_engine or synced_gpus else call(synced_gpus=False)

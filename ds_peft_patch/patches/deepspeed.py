@@ -206,6 +206,32 @@ def backward_without_graph(call: Call[T], deepspeed: DeepSpeedEngine, /, loss: T
     return engine.lockstep.backward(call, deepspeed, loss)
 
 
+@names.BLOCK_FETCH.installs("deepspeed")
+def fetch_whole_blocks(_: ModuleType) -> AbstractContextManager[None]:
+    """DeepSpeed gathers for each submodule, and LoRA makes three of every linear layer."""
+    return engine.lifecycle.fetching_blocks()
+
+
+@names.BLOCK_FETCH.wraps(f"{_OFFLOAD}.partition_all_parameters")
+def drop_blocks(call: Call[None], offload: DeepSpeedZeRoOffload, /) -> None:
+    """It is meant to free all that is gathered, and comes before every change of the shards."""
+    engine.chores.release_all(call, offload)
+
+
+@names.BLOCK_FETCH.wraps(f"{_OPTIMIZER}._post_step")
+def gather_persistent_at_once(call: Call[None], optimizer: Optimizer, /) -> None:
+    """It gathers the small weights one by one, and with default settings every LoRA matrix is small."""
+    engine.chores.gather_persistent(call, optimizer)
+
+
+@names.BLOCK_FETCH.wraps(f"{_ENGINE}.forward")
+@names.BLOCK_FETCH.wraps(f"{_ENGINE}._forward_prologue", optional=True)
+@names.BLOCK_FETCH.wraps(f"{_ENGINE}._forward_epilogue", optional=True)
+def list_modules_quickly(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
+    """Each forward walks the modules twice, and builds all their names on the way."""
+    return engine.chores.list_modules_quickly(call, deepspeed)
+
+
 @names.TRUE_WEIGHTS.installs("deepspeed")
 def answer_for_whole_weights(_: ModuleType) -> AbstractContextManager[None]:
     """Any line that touches a released weight would see an empty tensor."""
@@ -234,6 +260,7 @@ def notice_release(call: Call[None], param_list: list[nn.Parameter], has_been_up
 @names.TRUE_WEIGHTS.wraps(f"{_COORDINATOR}.PartitionedParameterCoordinator.release_sub_module")
 @names.TRUE_WEIGHTS.wraps(f"{_COORDINATOR}.PartitionedParameterCoordinator.release_and_reset_all")
 @names.TRUE_WEIGHTS.wraps(f"{_OPTIMIZER}.reduce_ready_partitions_and_remove_grads")
+@names.TRUE_WEIGHTS.wraps("deepspeed:runtime.zero.stage3.count_used_parameters_in_backward", optional=True)
 def keep_the_step_fast(call: Call[T]) -> T:
     """These touch every parameter many times in a step."""
     return tensors.intercept.unwatched(call)

@@ -10,6 +10,7 @@ SERVE_PEERS = ledger.declare("serve_peers")
 ENGINE_TRACKING = ledger.declare("engine_tracking")
 ENGINELESS_FORWARD = ledger.declare("engineless_forward", needs=(ENGINE_TRACKING,))
 LOCKSTEP = ledger.declare("lockstep", needs=(ENGINE_TRACKING, SERVE_PEERS))
+BLOCK_FETCH = ledger.declare("block_fetch", needs=(ENGINE_TRACKING, SERVE_PEERS))
 
 EMBEDDING_FORWARD = ledger.declare("embedding_forward")
 EMBEDDING_FROM_PRETRAINED = ledger.declare("embedding_from_pretrained")

@@ -1,9 +1,9 @@
-"""Backward through a model without an engine: gather each weight again instead of keeping it from the forward."""
+"""Backward gathers each weight again. Autograd would keep them all from the forward, as it saves views of them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -12,13 +12,24 @@ from torch import Tensor, nn
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import gather
 from ds_peft_patch.weights.finding import sharded
-from ds_peft_patch.weights.param import ShardedParam
+from ds_peft_patch.weights.param import ShardedParam, raw
 
+Reader = Callable[[ShardedParam], Tensor]  # gives the whole of a weight in backward
 _HookPair = tuple[Callable[[Tensor], object], Callable[[object], Tensor]]
+_ORDINARY = (Tensor, nn.Parameter)
+
+
+class Place(NamedTuple):
+    """Where in its storage a gathered weight lies."""
+
+    weight: ShardedParam
+    start: int
+    dtype: torch.dtype
+    read: Reader
 
 
 class _WeightView(NamedTuple):
-    weight: ShardedParam
+    place: Place
     size: torch.Size
     stride: tuple[int, ...]
     offset: int
@@ -33,22 +44,22 @@ class _Hooks:
     """Saves a view of a gathered weight by reference, and leaves all else to the hooks that were in force."""
 
     def __init__(self, outer: _HookPair | None) -> None:
-        self.held, self.outer = runtime.thread.held_storages, outer
+        self.watched, self.outer = runtime.thread.watched, outer
 
     def pack(self, tensor: Tensor) -> object:
-        if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
-            for weight in self.held.get(tensor.untyped_storage()._cdata, ()):
-                offset = tensor.storage_offset() - weight.data.storage_offset()
-                if tensor.dtype == weight.dtype and 0 <= offset < weight.numel:
-                    return _WeightView(weight, tensor.size(), tensor.stride(), offset)
+        if type(tensor) in _ORDINARY and torch._C._has_storage(tensor):
+            for place in self.watched.get(torch._C._storage_address(tensor), ()):
+                offset = tensor.storage_offset() - place.start
+                if tensor.dtype == place.dtype and 0 <= offset < place.weight.numel:
+                    return _WeightView(place, tensor.size(), tensor.stride(), offset)
         if self.outer:
             return self.outer[0](tensor)
         # An engine's parameter must stay itself, to be emptied and refilled. Others would form a reference cycle.
-        return _Kept(tensor if sharded(tensor) else tensor.detach(), tensor._version)
+        return _Kept(tensor if type(tensor) is not Tensor and sharded(tensor) else tensor.detach(), tensor._version)
 
     def unpack(self, packed: object) -> Tensor:
         if isinstance(packed, _WeightView):
-            (value,) = gather.read([packed.weight], "in backward through a model that has no engine")
+            value = packed.place.read(packed.place.weight)
             return value.as_strided(packed.size, packed.stride, value.storage_offset() + packed.offset)
         if self.outer:
             return self.outer[1](packed)
@@ -62,15 +73,52 @@ class _Hooks:
         return tensor
 
 
-def saving_by_reference(outermost: bool) -> AbstractContextManager[None]:
+@contextmanager
+def watching(weights: Iterable[ShardedParam], read: Reader) -> Iterator[None]:
+    """Tell `saving_by_reference` of gathered weights."""
+    watched, storages = runtime.thread.watched, []
+    with raw():
+        for weight in weights:
+            param = weight.param
+            storages.append(storage := torch._C._storage_address(param))
+            watched.setdefault(storage, []).append(Place(weight, param.storage_offset(), param.dtype, read))
+    try:
+        yield
+    finally:
+        for storage in storages:
+            watched[storage].pop()
+            if not watched[storage]:
+                del watched[storage]
+
+
+def read_alone(weight: ShardedParam) -> Tensor:
+    return gather.read([weight], "gathering a weight again for backward")[0]
+
+
+def at_end(callback: Callable[[], None]) -> None:
+    """Of the backward that is running."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saving_by_reference() -> AbstractContextManager[None]:
     if not torch.is_grad_enabled() or not torch._C._autograd._saved_tensors_hooks_is_enabled():
         return nullcontext()
-    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # not in older torch
-    outer = top(True) if top else None
-    if isinstance(getattr(outer and outer[0], "__self__", None), _Hooks) or not (top or outermost):
+    if _are_ours(outer := _hooks_in_force()):
         return nullcontext()
     hooks = _Hooks(outer)  # Over gradient checkpointing's hooks, which still get every activation.
     return torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack)
+
+
+def is_saved_by_reference(weight: Tensor) -> bool:
+    return _are_ours(_hooks_in_force()) and torch._C._storage_address(weight) in runtime.thread.watched
+
+
+def _hooks_in_force() -> _HookPair | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def _are_ours(hooks: _HookPair | None) -> bool:
+    return hooks is not None and isinstance(getattr(hooks[0], "__self__", None), _Hooks)
 
 
 def for_recomputation(weight: ShardedParam) -> nn.Parameter:

@@ -16,12 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from ds_peft_patch.architectures import registry
-from ds_peft_patch.ranks.stacks import in_backward
-from ds_peft_patch.runner import backward
+from ds_peft_patch.ranks.stacks import in_backward, is_bystander
+from ds_peft_patch.runner import backward, linear
+from ds_peft_patch.runner.fetcher import Block, Fetcher, outliving
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.tensors import pointers
 from ds_peft_patch.weights import gather, transfer, write
-from ds_peft_patch.weights.finding import sharded, sharded_among
+from ds_peft_patch.weights.finding import modules_under, sharded, sharded_among
 from ds_peft_patch.weights.param import ShardedParam
 from ds_peft_patch.wrapping import replaced
 
@@ -33,48 +34,42 @@ class Frame(ExitStack):
         super().__init__()
         self.module, self.owner = module, type(module).__name__
         self.weights: set[ShardedParam] = set()
+        self.covered: set[nn.Module] = {module}  # the modules that need no frame of their own inside this one
         frames = runtime.thread.frames
         inherited = frames[-1].block_names if frames else frozenset()
-        declared = vars(module).get("_no_split_modules") or getattr(type(module), "_no_split_modules", None)
-        self.block_names: frozenset[str] = inherited.union(declared) if declared else inherited
+        self.block_names: frozenset[str] = inherited.union(registry.declared_blocks(module))
 
-    def hold(self, params: Iterable[Tensor | None]) -> None:
-        frames, storages = runtime.thread.frames, runtime.thread.held_storages
+    def hold(self, params: Iterable[Tensor | None], *, as_block: bool = False) -> None:
+        frames, what = runtime.thread.frames, f"running {self.owner}"
         new = [weight for weight in sharded_among(params) if not any(weight in frame.weights for frame in frames)]
         if not new:
             return
         if not all(weight.is_gathered for weight in new):
             transfer.channel_of(new[0]).peers_may_read = True
-        self.enter_context(gather.held(new, f"running {self.owner}", stores=None))
+        block = _block_of(self, new) if as_block and not is_bystander() else None
+        self.enter_context(gather.held(new, what, stores=None, served=_fetcher().get(block) if block else {}))
         self.callback(write.keep_changes, [w for w in new if not w.contexts], f"changing a weight inside {self.owner}")
-        for weight in new:
-            self.weights.add(weight)
-            weight.guard(self.owner)
-            storage = weight.data.untyped_storage()._cdata
-            storages.setdefault(storage, []).append(weight)
-            self.callback(_forget_storage, storage)
-
-    def outliving(self, output: object) -> object:
-        """A parameter that the module returns is about to be emptied; a view of it is not."""
-        if isinstance(output, Tensor):
-            return output.view(output.shape) if sharded(output) in self.weights else output
-        if isinstance(output, tuple | list) and type(output) in (tuple, list):
-            return type(output)(map(self.outliving, output))
-        if isinstance(output, dict):
-            for key in [key for key, value in output.items() if sharded(value) in self.weights]:
-                output[key] = self.outliving(output[key])
-        return output
+        self.weights.update(new)
+        if torch.is_grad_enabled():
+            self.enter_context(
+                backward.watching(new, functools.partial(_read, block) if block else backward.read_alone)
+            )
+            for weight in new:
+                weight.guard(self.owner)
 
 
 class LazyParameters(dict[str, "nn.Parameter | None"]):
     """An adopted module's `_parameters`."""
+
+    block: Block | None = None  # with which they were last gathered
 
     def __getitem__(self, name: str) -> nn.Parameter | None:
         param = super().__getitem__(name)
         if torch.compiler.is_compiling():
             return param
         if frames := runtime.thread.frames:
-            frames[-1].hold([param])
+            if sharded(param) not in frames[-1].weights:
+                frames[-1].hold([param])
         elif in_backward() and (weight := sharded(param)) and not weight.is_gathered:
             return backward.for_recomputation(weight)
         return param
@@ -152,7 +147,7 @@ def _framed_forward(cls: type[nn.Module]) -> Method | None:
 
     @functools.wraps(declared)  # Trainer and generate read the signature.
     def forward(module: nn.Module, /, *args: object, **kwargs: object) -> object:
-        return _enter(type(module).forward, module, args, kwargs)
+        return _enter(linear.forward if declared is nn.Linear.forward else type(module).forward, module, args, kwargs)
 
     forward.__name__ = "forward"  # A bound method is pickled by this name.
     return forward
@@ -162,35 +157,60 @@ def _enter(method: Method, module: nn.Module, args: Sequence[object], kwargs: di
     if torch.compiler.is_compiling():
         return torch.compiler.disable(_enter)(method, module, args, kwargs)
     frames = runtime.thread.frames
-    if not is_adopted(module) or (frames and frames[-1].module is module):
+    if not is_adopted(module):
         return method(module, *args, **kwargs)
-    if not frames:
-        pointers.expire()
+    if frames and module in frames[-1].covered:
+        with backward.saving_by_reference():  # A checkpoint may have begun since, and will run this in its own frame.
+            return method(module, *args, **kwargs)
     with Frame(module) as frame:
-        frame.enter_context(backward.saving_by_reference(outermost=not frames))
+        if not frames:
+            pointers.expire()
+            if not in_backward() and not is_bystander():
+                _fetcher().finish()  # A backward that failed has not.
+                frame.callback(_fetcher().finish)
+        frame.enter_context(backward.saving_by_reference())
         frames.append(frame)
         frame.callback(frames.pop)
-        unit = module.modules() if _is_block(module, frame.block_names) else [module]
-        frame.hold(param for part in unit if is_adopted(part) for param in _eager_parameters(part))
+        if _is_block(module, frame.block_names):
+            frame.covered.update(modules_under([module]))
+        if not linear.large_weight(module):
+            frame.hold((param for part in frame.covered if is_adopted(part) for param in _eager(part)), as_block=True)
+        elif not is_bystander():
+            _fetcher().leave()
         output = method(module, *args, **kwargs)
-        return frame.outliving(output) if frame.weights else output
+        return outliving(output, frame.weights) if frame.weights else output
+
+
+def _fetcher() -> Fetcher:
+    runtime.fetcher = runtime.fetcher or Fetcher()
+    return runtime.fetcher
+
+
+def _block_of(frame: Frame, weights: list[ShardedParam]) -> Block | None:
+    """The same as in the last call, so that what has followed it is known."""
+    known = frame.module._parameters.block
+    # A checkpoint inside a block runs its parts again, one by one.
+    if known and (known.weights == weights or (in_backward() and set(known.weights).issuperset(weights))):
+        return known
+    block = Block(frame.owner, weights) if Block.is_possible(weights) else None
+    for part in filter(is_adopted, frame.covered):
+        part._parameters.block = block
+    return block
+
+
+def _read(block: Block, weight: ShardedParam) -> Tensor:
+    value = _fetcher().get(block).get(weight.id) if in_backward() and weight.is_released else None
+    return backward.read_alone(weight) if value is None else value
 
 
 def _is_block(module: nn.Module, declared: frozenset[str]) -> bool:
     if registry.is_block(type(module)):
         return True
     # Models declare whole towers and all their experts as well, which are too large to gather at once.
-    return type(module).__name__ in declared and not any(isinstance(m, nn.ModuleList) for m in module.modules())
+    return type(module).__name__ in declared and not any(isinstance(m, nn.ModuleList) for m in modules_under([module]))
 
 
-def _eager_parameters(module: nn.Module) -> list[nn.Parameter | None]:
+def _eager(module: nn.Module) -> list[nn.Parameter | None]:
     """All but a table, of which a lookup needs only some rows."""
     is_table = isinstance(module, nn.Embedding)
     return [param for name, param in module._parameters.items() if not (is_table and name == "weight")]
-
-
-def _forget_storage(storage: int) -> None:
-    storages = runtime.thread.held_storages
-    storages[storage].pop()
-    if not storages[storage]:
-        del storages[storage]

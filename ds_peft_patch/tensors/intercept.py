@@ -170,6 +170,8 @@ def around_release(call: Call[None], params: Sequence[nn.Parameter], has_been_up
             interceptor.refresh()
     if has_been_updated:
         runtime.generation += 1
+        for interceptor in interceptors:
+            interceptor.weight.changes += 1
         for interceptor in by_hand:
             if interceptor.weight.is_plain:
                 interceptor.weight.shard_changed(keep_precision=True)

@@ -17,7 +17,7 @@ from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import transfer
 from ds_peft_patch.weights.alias import Alias, source_of
 from ds_peft_patch.weights.finding import sharded, sharded_among
-from ds_peft_patch.weights.param import ShardedParam, untracked
+from ds_peft_patch.weights.param import ShardedParam, raw, untracked
 
 StateDict = dict[str, Any]  # tensors, and whatever a module's get_extra_state returns
 
@@ -45,13 +45,13 @@ def fetch(weights: Sequence[ShardedParam], what: str, served: Mapping[int, Tenso
 
 
 def _fetch_some(channel: Channel, weights: Sequence[ShardedParam], what: str) -> dict[int, Tensor]:
-    plain = [weight for weight in weights if weight.is_plain]
-    with transfer.reserved(plain, channel):
-        if not (reply := request(channel, weights, what, "read")).agreed:
-            return reply.values
-        with channel.agreed(), channel.watched(what):
-            values = dict(zip((weight.id for weight in plain), transfer.all_gather(plain, channel), strict=True))
-            return values | {w.id: w.gather_through_deepspeed() for w in weights if w.id not in values}
+    plain = transfer.Gather([weight for weight in weights if weight.is_plain], channel)
+    if not (reply := request(channel, weights, what, "read")).agreed:
+        return reply.values
+    with channel.agreed(), channel.watched(what):
+        plain.start()
+        values = plain.values()
+        return values | {w.id: w.gather_through_deepspeed() for w in weights if w.id not in values}
 
 
 def read(weights: Sequence[ShardedParam], what: str) -> list[Tensor]:
@@ -139,35 +139,45 @@ def whole_state(state: Mapping[str, object], what: str, device: torch.device | s
 
 
 @contextmanager
-def held(weights: Sequence[ShardedParam], what: str, *, stores: bool | None = False) -> Iterator[None]:
-    """Keep `weights` whole, then leave each as it was found.
+def held(
+    weights: Sequence[ShardedParam], what: str, *, stores: bool | None = False, served: Mapping[int, Tensor] = {}
+) -> Iterator[None]:
+    """Keep `weights` whole, then leave each as it was found. `served` holds values that have been gathered already.
 
     `stores` tells nested writes whether this context will store them. None hides it from them, and leaves the
     storing to the caller.
     """
-    with engines_kept_out(weights, what), _held(weights, what, stores):
-        yield
-
-
-@contextmanager
-def _held(weights: Sequence[ShardedParam], what: str, stores: bool | None) -> Iterator[None]:
-    placeholders = {weight: weight.data for weight in weights if not weight.is_gathered}
-    for weight in placeholders:
-        weight.refuse_if_in_flight(what)
-    for weight, value in zip(placeholders, fetch(list(placeholders), what), strict=True):
-        weight.fill(value)
-    value = None  # The generator's frame must not keep a weight alive.
-    for weight in weights:
-        weight.hold()
-        if stores is not None:
-            weight.enter_context(stores=stores)
-    try:
-        with untracked([] if stores is None else weights):
-            yield
-    finally:
-        for weight in weights:
-            if stores is not None:
+    with engines_kept_out(weights, what):
+        missing = [weight for weight in weights if not weight.is_gathered]
+        if rest := [weight for weight in missing if weight.id not in served or weight in runtime.exposed]:
+            for weight in rest:
+                weight.refuse_if_in_flight(what)
+            served = {**served, **dict(zip((weight.id for weight in rest), fetch(rest, what), strict=True))}
+        with raw():
+            placeholders = {weight: weight.swap_in(served[weight.id]) for weight in missing}
+            for weight in weights:
+                weight.hold()
+        del served  # The generator's frame must not keep a weight alive.
+        for weight in weights if stores is not None else ():
+            weight.enter_context(stores=bool(stores))
+        try:
+            with untracked([] if stores is None else weights):
+                yield
+        finally:
+            for weight in weights if stores is not None else ():
                 weight.leave_context()
+            _let_go(weights, placeholders)
+
+
+def _let_go(weights: Sequence[ShardedParam], placeholders: Mapping[ShardedParam, Tensor]) -> None:
+    """Storing what was written to one may fail, which must not leave the others held."""
+    failure = None
+    for weight in weights:
+        try:
             weight.let_go()
-            if weight in placeholders and weight.is_gathered and not weight.in_use:
-                weight.release(placeholders[weight])
+        except Exception as error:
+            failure = failure or error
+        if weight in placeholders and weight.has_copy and not weight.in_use:
+            weight.release(placeholders[weight])
+    if failure:
+        raise failure

@@ -46,11 +46,15 @@ class Owner(Protocol):
 
     def add_gradient(self, weight: ShardedParam, grad: Tensor) -> None: ...
 
+    def need_in_backward(self, weight: ShardedParam) -> None:
+        """Gather the block of a released weight, if it has one."""
+
 
 class Interceptor(Protocol):
     """What stands between a weight and the code that uses it, while the patch true_weights is in force."""
 
     ordinary: type[nn.Parameter]  # the parameter's own class
+    in_use: bool  # whether the parameter has that class now
     written: bool  # whether code has written to the gathered copy, in a way that the shard knows nothing of
 
     def lend(self) -> Tensor:
@@ -69,6 +73,8 @@ class ShardedParam:
         self.param = param
         self.id: int = param.ds_id  # the same on all ranks
         self.holds = 0  # open holds of ours
+        self.changes = 0  # counts writes to the shards outside an optimizer step, and is the same on all ranks
+        self.in_block = False  # whether an engine has ever fetched it with a block
         self.contexts: list[bool] = []  # open contexts that keep it whole: whether each stores changes at its end
         self.optimizer_slot: Tensor | None = None  # the shard's place in a flat buffer, while a cast has moved it out
         self.interceptor: Interceptor | None = None
@@ -174,14 +180,14 @@ class ShardedParam:
     @property
     def is_released(self) -> bool:
         """Neither gathered nor on its way."""
-        return self.param.ds_status.name == "NOT_AVAILABLE"
+        return self.param.ds_status._name_ == "NOT_AVAILABLE"
 
     @property
     def is_gathered(self) -> bool:
         """Whether `data` is whole, after waiting for a prefetch that is under way."""
-        if self.param.ds_status.name == "INFLIGHT" and (engine := self.engine):
+        if self.param.ds_status._name_ == "INFLIGHT" and (engine := self.engine):
             engine.await_prefetch(self)
-        return self.param.ds_status.name == "AVAILABLE"
+        return self.param.ds_status._name_ == "AVAILABLE"
 
     def copy_at_hand(self) -> Tensor | None:
         """The gathered copy, if there is one now. It waits for no prefetch: a stopped rank never joins one."""
@@ -190,7 +196,7 @@ class ShardedParam:
 
     @property
     def has_copy(self) -> bool:
-        return self.param.ds_status.name == "AVAILABLE"
+        return self.param.ds_status._name_ == "AVAILABLE"
 
     @property
     def gathered_by_user(self) -> bool:
@@ -206,6 +212,11 @@ class ShardedParam:
     def in_use(self) -> bool:
         """Whether an engine is running a module that needs it, or must keep it for a hold."""
         return bool(self.param.ds_active_sub_modules)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether code may be treating it as an ordinary parameter, and writing to it."""
+        return bool(self.holds or self.contexts) or (self.interceptor is not None and self.interceptor.in_use)
 
     @property
     def users(self) -> set[int]:
@@ -230,6 +241,13 @@ class ShardedParam:
         self.data = value
         self._set_status("AVAILABLE")
 
+    def swap_in(self, value: Tensor) -> Tensor:
+        """As `fill`, inside `raw`. Returns the placeholder."""
+        placeholder = _DATA.__get__(self.param)
+        _DATA.__set__(self.param, value)
+        self._set_status("AVAILABLE")
+        return placeholder
+
     def mark_as_gathered(self, value: Tensor) -> None:
         """For a whole copy that code takes for the parameter. TRL's fused losses ask for its status."""
         value.ds_status, value.ds_shape, value.ds_numel = type(self.param.ds_status).AVAILABLE, self.shape, self.numel
@@ -238,10 +256,11 @@ class ShardedParam:
         self._set_status("INFLIGHT")
 
     def release(self, placeholder: Tensor | None = None) -> None:
-        if placeholder is None or placeholder.dtype != self.dtype:
-            with torch.inference_mode(False):
-                placeholder = self.data.new_empty(0)
-        self.data = placeholder
+        with raw():
+            if placeholder is None or placeholder.dtype != self.param.dtype:
+                with torch.inference_mode(False):
+                    placeholder = self.data.new_empty(0)
+            _DATA.__set__(self.param, placeholder)
         self._set_status("NOT_AVAILABLE")
         self.guard_placeholder()
 
@@ -278,7 +297,7 @@ class ShardedParam:
         self._refresh()
 
     def refuse_if_in_flight(self, what: str) -> None:
-        if self.param.ds_status.name == "INFLIGHT":
+        if self.param.ds_status._name_ == "INFLIGHT":
             raise UnsupportedError(
                 f"{what} needs a weight that an engine is prefetching, and the patch engine_tracking is not in force."
                 "\nCall engine.empty_partition_cache() first."
@@ -428,11 +447,12 @@ class ShardedParam:
             self.interceptor.refresh()
 
     def _set_status(self, name: str) -> None:
-        self.param.ds_status = type(self.param.ds_status)[name]
+        self.param.ds_status = type(self.param.ds_status)._member_map_[name]
 
     def _update_copies(self, part: Tensor, keep_precision: bool) -> None:
         for weight in self._twins or [self]:
             weight.param.ds_secondary_tensor = None  # hpZ's copy; DeepSpeed rebuilds it at the next release
+            weight.changes += 1
             runtime.exposed.pop(weight, None)
             if weight.optimizer:
                 with raw():

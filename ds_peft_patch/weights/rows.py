@@ -27,8 +27,8 @@ def lookup(table: ShardedParam, ids: Tensor) -> Tensor:
         if rows_are_cheaper(reply.amounts, table):
             rows = _exchange_rows(table, _all_ids(ids, reply.amounts, channel), channel)
         else:
-            (whole,) = transfer.all_gather([table], channel)
-            rows = whole[ids.to(whole.device)]
+            (whole := transfer.Gather([table], channel)).start()
+            rows = whole.values()[table.id][ids.to(compute_device())]
     return rows.to(table.device, table.dtype)
 
 

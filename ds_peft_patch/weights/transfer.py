@@ -13,6 +13,7 @@ from ds_peft_patch.ranks import groups
 from ds_peft_patch.ranks.channel import Channel
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import partials
+from ds_peft_patch.weights.buffers import Buffers
 from ds_peft_patch.weights.device import accelerator, compute_device
 from ds_peft_patch.weights.param import ShardedParam
 from ds_peft_patch.weights.remains import Keeper, Remains
@@ -22,6 +23,7 @@ OWN_TRANSFER = 1 << 20  # bytes from which a weight is gathered straight into it
 BUNDLE = 1 << 23  # bytes of smaller weights that share one transfer
 
 Servable = ShardedParam | Remains
+_Bundle = list[tuple[Servable, Tensor]]  # weights that travel in one buffer, each with its padded shard
 
 
 def channel_of(weight: ShardedParam) -> Channel:
@@ -51,40 +53,58 @@ def keeping_shards() -> Iterator[None]:
     yield
 
 
-@contextlib.contextmanager
-def reserved(weights: Sequence[Servable], channel: Channel, via_side_group: bool = False) -> Iterator[None]:
-    """Allocate for a gather before ranks agree on it. Afterwards, a rank that has no memory would break the job."""
-    buffers, device = runtime.thread.buffers, torch.device("cpu") if via_side_group else compute_device()
-    before = set(buffers)
-    try:
-        for bundle in _bundles(weights, channel.size):
-            buffers[_key(bundle, device)] = _rows_for(bundle, channel, device)
-        yield
-    finally:
-        for key in set(buffers) - before:
-            del buffers[key]
+class Gather:
+    """An all-gather of plain shards that leaves the parameters as they are.
 
+    It allocates first, which can come before ranks agree on it. Later, a rank without memory would break the job.
+    """
 
-def all_gather(weights: Sequence[Servable], channel: Channel, via_side_group: bool = False) -> list[Tensor]:
-    """Whole values of plain shards, each with storage of its own. Leaves the parameters as they are."""
-    device = torch.device("cpu") if via_side_group else compute_device()
-    values: dict[Servable, Tensor] = {}
-    # A tensor made in inference mode cannot become a parameter's data.
-    with torch.inference_mode(False), torch.no_grad():
-        pending = []
-        for bundle in _bundles(weights, channel.size):
-            rows = _rows_for(bundle, channel, device)
-            torch.cat([weight.padded_shard.to(device) for weight in bundle], out=rows[channel.rank])
-            pending.append((bundle, rows, _fill_rows(rows, channel, via_side_group)))
-        while pending:
-            bundle, rows, works = pending.pop(0)
-            finish(works, channel, device)
-            sizes = [weight.shard_numel for weight in bundle]
-            parts = [rows] if len(bundle) == 1 else torch.split_with_sizes_copy(rows, sizes, dim=1)
-            for weight, part in zip(bundle, parts, strict=True):
-                unpadded = part if part.numel() == weight.numel else part.view(-1)[: weight.numel]
-                values[weight] = unpadded.view(weight.shape)
-    return [values[weight] for weight in weights]
+    def __init__(
+        self, weights: Sequence[Servable], channel: Channel, via_side_group: bool = False, spare: Buffers | None = None
+    ) -> None:
+        self._channel, self._via_side_group, self._spare = channel, via_side_group, spare or Buffers()
+        self._device = torch.device("cpu") if via_side_group else compute_device()
+        self._bundles = list(_bundles(weights, channel.size))
+        self._rows = [self._allocate(bundle) for bundle in self._bundles]
+        self._works: list[dist.Work] = []
+        self.buffers: list[Tensor] = []  # those behind the values
+
+    def start(self) -> None:
+        """Copy this rank's shards into its row of each buffer, and begin to fill the other rows."""
+        for bundle, rows in zip(self._bundles, self._rows, strict=True):
+            shards, own = [shard for _, shard in bundle], rows[self._channel.rank]
+            if all(shard.device == self._device for shard in shards):
+                torch.cat(shards, out=own)
+            else:
+                for shard, part in zip(shards, own.split([len(shard) for shard in shards]), strict=True):
+                    part.copy_(shard, non_blocking=not self._via_side_group)
+            self._works += fill_rows(rows, self._channel, self._via_side_group)
+
+    def wait(self) -> None:
+        finish(self._works, self._channel, self._device)
+        self._works.clear()
+
+    def values(self) -> dict[int, Tensor]:
+        """By id, each with storage of its own."""
+        self.wait()
+        values = {}
+        with torch.inference_mode(False):
+            while self._rows:
+                bundle, parts = self._bundles.pop(), [self._rows.pop()]
+                if len(bundle) > 1:
+                    rows, parts = parts[0], [self._allocate([entry]) for entry in bundle]
+                    torch.split_with_sizes_copy(rows, [part.shape[1] for part in parts], dim=1, out=parts)
+                    self._spare.give([rows])
+                self.buffers += parts
+                for (weight, _), part in zip(bundle, parts, strict=True):
+                    unpadded = part if part.numel() == weight.numel else part.view(-1)[: weight.numel]
+                    values[weight.id] = unpadded.view(weight.shape)
+        return values
+
+    def _allocate(self, bundle: _Bundle) -> Tensor:
+        """A row for each rank's shards."""
+        width = sum(shard.numel() for _, shard in bundle)
+        return self._spare.take(bundle[0][1], (self._channel.size, width), self._device)
 
 
 def finish(works: Sequence[dist.Work], channel: Channel, device: torch.device) -> None:
@@ -108,27 +128,14 @@ def broadcast(tensors: Sequence[Tensor], source: int, channel: Channel) -> None:
             tensor.copy_(part.view(tensor.shape))
 
 
-def _key(bundle: Sequence[Servable], device: torch.device) -> object:
-    return device, *(weight.id for weight in bundle)
-
-
-def _rows_for(bundle: Sequence[Servable], channel: Channel, device: torch.device) -> Tensor:
-    """A row for each rank's shards."""
-    if (rows := runtime.thread.buffers.pop(_key(bundle, device), None)) is not None:
-        return rows
-    with torch.inference_mode(False):
-        width = sum(weight.shard_numel for weight in bundle)
-        return bundle[0].padded_shard.new_empty((channel.size, width), device=device)
-
-
-def _bundles(weights: Sequence[Servable], ranks: int) -> Iterator[list[Servable]]:
-    by_dtype: dict[torch.dtype, list[tuple[Servable, int]]] = {}
+def _bundles(weights: Sequence[Servable], ranks: int) -> Iterator[_Bundle]:
+    by_dtype: dict[torch.dtype, list[tuple[tuple[Servable, Tensor], int]]] = {}
     for weight in weights:
         shard = weight.padded_shard
-        by_dtype.setdefault(shard.dtype, []).append((weight, shard.nbytes * ranks))
+        by_dtype.setdefault(shard.dtype, []).append(((weight, shard), shard.nbytes * ranks))
     for dtype in sorted(by_dtype, key=str):
-        yield from ([weight] for weight, size in by_dtype[dtype] if size >= OWN_TRANSFER)
-        yield from batches((weight, size) for weight, size in by_dtype[dtype] if size < OWN_TRANSFER)
+        yield from ([entry] for entry, size in by_dtype[dtype] if size >= OWN_TRANSFER)
+        yield from batches((entry, size) for entry, size in by_dtype[dtype] if size < OWN_TRANSFER)
 
 
 def batches(sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
@@ -145,7 +152,7 @@ def batches(sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
         yield batch
 
 
-def _fill_rows(rows: Tensor, channel: Channel, via_side_group: bool) -> list[dist.Work]:
+def fill_rows(rows: Tensor, channel: Channel, via_side_group: bool = False) -> list[dist.Work]:
     """Start to give every rank's row to all the others, in place."""
     if channel.size == 1 or not rows.numel():
         return []
@@ -167,16 +174,19 @@ class _ShardServer:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self.keeper = Keeper(channel.transport.board, channel.size) if channel.transport else None
+        self._gather: Gather | None = None
 
     @contextlib.contextmanager
     def preparing(self, ids: Sequence[int], *, moves: bool, via_side_group: bool) -> Iterator[str]:
-        with contextlib.ExitStack() as stack:
-            try:
-                if not (objection := self._objection(ids)) and moves:
-                    stack.enter_context(reserved(_find(ids), self._channel, via_side_group))
-            except RuntimeError as error:
-                objection = f"there is no memory to serve it ({error})"
+        try:
+            if not (objection := self._objection(ids)) and moves:
+                self._gather = Gather(_find(ids), self._channel, via_side_group)
+        except RuntimeError as error:
+            objection = f"there is no memory to serve it ({error})"
+        try:
             yield objection
+        finally:
+            self._gather = None
 
     def _objection(self, ids: Sequence[int]) -> str:
         for key in ids:
@@ -189,10 +199,11 @@ class _ShardServer:
         return ""
 
     def serve(self, ids: Sequence[int], via_side_group: bool, keep: set[int]) -> dict[int, Tensor]:
-        weights = _find(ids)
-        with _beside_main_stream(weights) if via_side_group else contextlib.nullcontext():
-            values = all_gather(weights, self._channel, via_side_group)
-        return {key: value for key, value in zip(ids, values, strict=True) if key in keep}
+        assert self._gather
+        with _beside_main_stream(_find(ids)) if via_side_group else contextlib.nullcontext():
+            self._gather.start()
+            self._gather.wait()
+        return {key: value for key, value in self._gather.values().items() if key in keep} if keep else {}
 
     def summarize(self, weight_id: int, statistic: str) -> float:
         (weight,) = _find([weight_id])

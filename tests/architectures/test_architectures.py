@@ -18,9 +18,9 @@ from ds_peft_patch.weights import gather
 
 
 def gathers_in(call):
-    with mock.patch.object(gather, "fetch", wraps=gather.fetch) as fetch:
+    with mock.patch.object(gather, "request", wraps=gather.request) as request:
         call()
-    return fetch.call_count
+    return request.call_count
 
 
 def llama_block():

@@ -10,7 +10,7 @@ import pytest
 import tiny
 from adapters import test_merge, test_tuners
 from architectures import test_architectures
-from engine import test_launchers, test_lockstep
+from engine import test_blocks, test_launchers, test_lockstep
 from harness import Job
 from libraries import test_trainer
 from runner import test_embedding, test_engineless
@@ -42,6 +42,9 @@ WITNESSES = {
         test_lockstep.test_random_call_patterns_train_as_one_process,
         [0],
         "starting backward|scalar tensor|does not require grad",
+    ),
+    "block_fetch": Witness(
+        test_blocks.test_model_that_fits_is_gathered_once_for_a_step_or_for_all_tokens, [], r"assert \[\] =="
     ),
     "serve_peers": Witness(test_saving.test_one_rank_saves_a_merged_model, ["destroying the group"], "in exchange"),
     "true_weights": Witness(test_loading.test_cast_and_count, [], "assert 0 == 22496"),

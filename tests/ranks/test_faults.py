@@ -109,7 +109,7 @@ def test_rank_killed_midway(job, operation, ranks, victim):
         (job.folder / f"before{job.rank}").write_bytes((job.folder / "adapter/adapter_model.safetensors").read_bytes())
         dist.barrier()
         if job.rank == victim:
-            mock.patch.object(transfer, "all_gather", lambda *_: os.kill(os.getpid(), signal.SIGKILL)).start()
+            mock.patch.object(transfer.Gather, "start", lambda *_: os.kill(os.getpid(), signal.SIGKILL)).start()
         with pytest.raises(PeerError, match=rf"rank {victim} died or exited.* \(test_faults.py:\d+\)"):
             {
                 "gather": lambda: ds_peft_patch.full_state_dict(model),

@@ -1,16 +1,16 @@
 import inspect
 import time
-import weakref
+from unittest import mock
 
 import pytest
 import tiny
 import torch
-from harness import gathered_names, same, transfers
+from harness import Held, gathered_names, same, transfers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ds_peft_patch
-from ds_peft_patch.weights import gather
+from ds_peft_patch.weights import pieces
 
 MODELS = {
     "llama": (tiny.llama, lambda rank: {"input_ids": tiny.ids(rank=rank)}),
@@ -61,23 +61,16 @@ def test_gradients_to_inputs_of_a_plain_module(job):
 
 @pytest.mark.zero3(world_size=2, timeout=40)
 @pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": True}, {"use_reentrant": False}])
-def test_backward_gathers_again_instead_of_holding_weights(job, checkpointing, monkeypatch):
+def test_backward_gathers_again_instead_of_holding_weights(job, checkpointing):
     plain, model = (model.requires_grad_(False).train() for model in job.pair())
-    storages, fetch = [], gather.fetch
-
-    def recording(*args):
-        values = fetch(*args)
-        storages.extend(weakref.ref(value.untyped_storage()) for value in values)
-        return values
-
-    monkeypatch.setattr(gather, "fetch", recording)
     if checkpointing:
         model.gradient_checkpointing_enable(checkpointing)
         model.requires_grad_(False)
     x = tiny.noise(1, 5, 32, seed=job.rank).requires_grad_()
-    loss = model(inputs_embeds=x, use_cache=False).logits.square().mean()
-    assert storages
-    while any(storage() for storage in storages):  # gloo's worker lets go of its last buffer in its own time.
+    with Held(model) as held:
+        loss = model(inputs_embeds=x, use_cache=False).logits.square().mean()
+    assert held.peak
+    while held.now():  # gloo's worker lets go of its last buffer in its own time.
         time.sleep(0.01)
     loss.backward()
     same(x.grad, torch.autograd.grad(plain(inputs_embeds=x).logits.square().mean(), x)[0])
@@ -106,6 +99,51 @@ def test_one_block_is_gathered_at_a_time(job):
     model.model.layers[1].mlp.register_forward_hook(lambda *_: seen.extend(gathered_names(model)))
     model(tiny.ids())
     assert set(seen) == {f"model.layers.1.{name}" for name, _ in model.model.layers[1].named_parameters()}
+
+
+@pytest.mark.zero3(world_size=2)
+def test_two_blocks_at_most_and_each_moves_once_in_each_direction(job, monkeypatch):
+    monkeypatch.setattr(pieces, "SMALLEST", 4000)
+    plain, model = (model.requires_grad_(False) for model in job.pair(num_hidden_layers=5, vocab_size=999))
+    block, x = [param.ds_id for param in model.model.layers[2].parameters()], tiny.noise(1, 5, 32).requires_grad_()
+    for _ in range(3):
+        with Held(model) as held, transfers() as moved:
+            got, want = (
+                torch.autograd.grad(each(inputs_embeds=x).logits.square().mean(), x) for each in (model, plain)
+            )
+        same(got, want)
+        assert held.peak <= 2 * sum(param.numel() for param in model.model.layers[2].parameters())
+        assert sorted(key for key in moved if key in block) == sorted(block * 2)
+
+
+@pytest.mark.parametrize(
+    "rows", [pytest.param(r, marks=pytest.mark.zero3(world_size=w)) for r, w in [(64, 2), (59, 3), (2, 3)]]
+)
+def test_large_linear_layer_is_gathered_in_pieces(job, rows, monkeypatch):
+    monkeypatch.setattr(pieces, "SMALLEST", 40)
+    results = []
+    for model in job.module_pair(lambda: nn.Linear(13, rows).requires_grad_(False)):
+        x = tiny.noise(2, 1 + job.rank, 13, seed=job.rank).requires_grad_()
+        with transfers() as moved:
+            (grad,) = torch.autograd.grad((output := model(x)).sin().sum(), x, create_graph=True)
+            results.append([output, grad, torch.autograd.grad(grad.square().sum(), x)])
+        with torch.autocast(x.device.type, torch.bfloat16):
+            assert model(x).dtype == torch.bfloat16
+        results[-1] += [model(x[0, 0])] if job.rank == 1 else []
+    same(*results)
+    assert model.weight.ds_id not in moved
+    torch.distributed.barrier()
+
+
+@pytest.mark.zero3(world_size=1)
+def test_one_rank_copies_nothing(job):
+    plain, model = job.pair()
+    layer, shared = model.model.layers[0].mlp.up_proj, []
+    layer.register_forward_hook(lambda *_: shared.append(layer.weight.data_ptr() == layer.weight.ds_tensor.data_ptr()))
+    with transfers() as moved:
+        same(model(tiny.ids()).logits, plain(tiny.ids()).logits)
+    assert shared == [True]
+    assert not moved
 
 
 @pytest.mark.zero3(world_size=2)
@@ -157,9 +195,9 @@ def test_hand_over_to_an_engine_and_back(job, settings):
     job.same(model(tiny.ids()).logits, plain(tiny.ids()).logits)
     for destroy in (False, True, True):
         engine = job.engine(model, lr=0.02)
-        with transfers() as moved:
+        with mock.patch("ds_peft_patch.runner.forward.Frame") as frames:
             job.train(engine)
-        assert not moved
+        assert not frames.called
         job.train_plain(plain, lr=0.02)
         if destroy:
             engine.destroy()

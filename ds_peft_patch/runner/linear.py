@@ -1,0 +1,64 @@
+"""A linear layer that is too large to gather at once. An output head is often several times the size of a block."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
+
+from ds_peft_patch.runtime import runtime
+from ds_peft_patch.weights import pieces, transfer
+from ds_peft_patch.weights.finding import sharded
+from ds_peft_patch.weights.param import ShardedParam
+
+
+def large_weight(module: nn.Module) -> ShardedParam | None:
+    weight = sharded(module._parameters.get("weight")) if type(module).forward is nn.Linear.forward else None
+    if not weight or not weight.is_released or not pieces.are_worthwhile(weight) or weight in runtime.exposed:
+        return None
+    learns = weight.param.requires_grad and torch.is_grad_enabled()
+    return None if learns or weight.kind is not nn.Parameter else weight
+
+
+def forward(module: nn.Linear, input: Tensor) -> Tensor:
+    weight = large_weight(module)
+    # torch's own forward has the error for another shape, and handles torch.func's tensors.
+    if not weight or input.shape[-1:] != weight.shape[1:] or torch._C._are_functorch_transforms_active():
+        return type(module).forward(module, input)
+    transfer.channel_of(weight).peers_may_read = True
+    output = _Product.apply(input, weight, False)
+    return output if module.bias is None else output.add_(module.bias)
+
+
+class _Product(torch.autograd.Function):
+    """x·Wᵀ, or with `transposed` x·W. Each is the other's backward."""
+
+    @staticmethod
+    def forward(ctx: FunctionCtx, x: Tensor, weight: ShardedParam, transposed: bool) -> Tensor:
+        ctx.weight, ctx.transposed = weight, transposed
+        return _backward(x, weight) if transposed else _forward(x, weight)
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Product.apply(grad, ctx.weight, not ctx.transposed), None, None
+
+
+def _forward(x: Tensor, weight: ShardedParam) -> Tensor:
+    output = None
+    for rows, places in pieces.of(weight, "running Linear"):
+        product = x @ rows.T
+        if output is None:  # Autocast decides its dtype.
+            output = product.new_zeros((*x.shape[:-1], weight.shape[0]))
+        for here, there in places:
+            output[..., there] += product[..., here]
+    return output
+
+
+def _backward(grad: Tensor, weight: ShardedParam) -> Tensor:
+    total = grad.new_zeros((*grad.shape[:-1], weight.shape[1]), dtype=torch.promote_types(grad.dtype, torch.float32))
+    for rows, places in pieces.of(weight, "in backward through Linear"):
+        part = grad.new_zeros((*grad.shape[:-1], len(rows)))
+        for here, there in places:
+            part[..., here] = grad[..., there]
+        total += part @ rows.to(grad.dtype)
+    return total.to(grad.dtype)
