@@ -31,7 +31,7 @@ venv: $(VENV)/.test
 # torch goes first, as DeepSpeed's build looks for it.
 $(VENV)/.demo: setup.cfg setup.py requirements/$(STACK).txt
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) torch==2.13.0
+	$(INSTALL) $$(head -n 1 requirements/$(STACK).txt)
 	$(INSTALL) -r requirements/$(STACK).txt -e .
 	touch $@
 

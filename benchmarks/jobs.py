@@ -27,6 +27,7 @@ from benchmarks.sizes import SIZES
 from ds_peft_patch.weights.device import compute_device
 from ds_peft_patch.weights.finding import sharded_among
 from ds_peft_patch.weights.param import ShardedParam
+from ds_peft_patch.wrapping import replaced
 
 
 @dataclasses.dataclass
@@ -203,7 +204,14 @@ def frozen(bench: Bench) -> Iterator[Job]:
         with GatheredParameters(list(model.parameters())):
             return backward()
 
-    yield Job("frozen forward and backward", "gathering the whole model", backward, backward_gathered)
+    def floor() -> None:
+        for _ in range(2):
+            block()
+            head()
+        with replaced(torch.nn.functional, "linear", torch._C._nn.linear):
+            torch.autograd.grad(small(inputs_embeds=inputs).logits.float().square().mean(), inputs)
+
+    yield Job("frozen forward and backward", "gathering the whole model", backward, backward_gathered, floor)
 
 
 def save(bench: Bench) -> Iterator[Job]:
