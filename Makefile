@@ -1,4 +1,4 @@
-# STACK=old uses the oldest supported versions. ARGS goes to the demo, to pytest or to the benchmarks.
+# STACK picks the versions: new, mid, old or oldest. ARGS goes to the demo, to pytest or to the benchmarks.
 STACK ?= new
 PYTHON ?= python3
 VENV := .venv-$(STACK)
@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install -qq --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench chaos venv
+.PHONY: demo test lint bench chaos matrix wheels test-gpu test-gpu-quick venv
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m ds_peft_patch demo $(ARGS)
@@ -25,6 +25,24 @@ bench: venv
 
 chaos: venv
 	CHAOS_SEEDS=0-499 $(BIN)/python -m pytest tests/ranks/test_chaos.py $(ARGS)
+
+matrix:
+	$(PYTHON) tests/matrix.py
+
+# These use $(PYTHON) with the torch that it has. `make wheels` prepares them for a machine with no network.
+ON_GPU := PYTHONPATH=$(CURDIR)/.gpu $(PYTHON) -m pytest --zero3-gpu
+TO_GPU := $(PYTHON) -m pip install -qq --no-deps --upgrade --target .gpu
+
+test-gpu: test-gpu-quick
+	$(ON_GPU) -m zero3 --ignore tests/test_quick.py $(ARGS)
+
+test-gpu-quick:
+	$(TO_GPU) $(if $(wildcard wheels),--no-index --find-links wheels) -r requirements/gpu.txt
+	$(TO_GPU) --no-build-isolation .
+	$(ON_GPU) tests/test_quick.py $(ARGS)
+
+wheels:
+	$(PYTHON) -m pip wheel -qq --no-deps --wheel-dir wheels -r requirements/gpu.txt
 
 venv: $(VENV)/.test
 

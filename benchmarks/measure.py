@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ds_peft_patch.ranks.transport import Transport
 from ds_peft_patch.weights.device import accelerator, compute_device
 from ds_peft_patch.wrapping import wrapped
 
@@ -27,14 +28,16 @@ def _others_parts(group: Any, output: Any, *_: Any) -> float:
     return _size(output) * (group.size() - 1) / group.size()
 
 
-# Bytes that a rank must receive, by method of the process group.
+# Bytes that a rank must receive, by method of the process group or of the side channel.
 _RECEIVED: dict[str, Callable[..., float]] = {
     **dict.fromkeys(["allgather", "_allgather_base", "all_gather_single"], _others_parts),
     **dict.fromkeys(["alltoall_base", "all_to_all_single"], _others_parts),
     **dict.fromkeys(["_reduce_scatter_base", "reduce_scatter_single"], lambda g, _, full, *__: _others_parts(g, full)),
     "allreduce": lambda group, tensors, *_: 2 * _others_parts(group, tensors),
     "broadcast": lambda group, tensors, options: _size(tensors) * (group.rank() != options.rootRank),
-    "barrier": lambda *_: 0,
+    "gather": lambda group, outputs, *_: _others_parts(group, outputs),
+    "deliver": lambda transport, _, tables, __: _size(tables) * (transport.size - 1) / transport.size,
+    **dict.fromkeys(["barrier", "exchange", "share"], lambda *_: 0),
 }
 
 
@@ -56,10 +59,10 @@ def seconds(call: Callable[[], Any]) -> float:
 
 
 def costs(call: Callable[[], Any]) -> dict[str, float]:
-    """Collectives on the data group, exchanges on the side line, bytes received, and peak extra memory."""
+    """Collectives on the data group, exchanges on the side channel, bytes received, and peak extra memory."""
     counts = {"collectives": 0.0, "exchanges": 0.0, "bytes": 0.0}
     with _peak_memory(counts), contextlib.ExitStack() as stack:
-        for owner, counter in ((dist.ProcessGroup, "collectives"), (dist.ProcessGroupGloo, "exchanges")):
+        for owner, counter in ((dist.ProcessGroup, "collectives"), (Transport, "exchanges")):
             for method in _RECEIVED.keys() & set(dir(owner)):
 
                 def count(original: Any, *args: Any, _key: tuple[str, str] = (counter, method), **kwargs: Any) -> Any:

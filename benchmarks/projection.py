@@ -6,6 +6,7 @@ Each measured byte count is scaled by the size of what that job moves, and each 
 from __future__ import annotations
 
 import json
+import math
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 from benchmarks.report import figure, markdown
 from benchmarks.sizes import SIZES, Size
 
-# Assumed, not measured: what a rank receives, and an exchange's message to one other rank.
+# Assumed, not measured: what a rank receives, and one of an exchange's log N steps.
 BYTES_A_SECOND, SECONDS_A_HOP = 25e9, 50e-6
 
 
@@ -33,12 +34,27 @@ _MOVES = {
     ("adapter state dict", "Trainer's consolidation"): ("adapter", "total"),
     ("merge_adapter", "layer by layer"): ("adapter", "blocks"),
     ("frozen forward, 128 tokens", "a second engine"): ("total", "total"),
-    ("training step, lockstep on", "plugin off"): ("total", "total"),
 }
 
 
 def _volume(job: Job, quantity: str) -> float:
     return getattr(job.size, quantity) * job.element_bytes * (job.ranks - 1) / job.ranks
+
+
+def _rounds(size: Size) -> int:
+    """One for each gather in forward and backward, under DeepSpeed's default budget, and a few for the gradients."""
+    # A layer that exceeds half the budget is fetched as its attention, two norms and three linear layers.
+    return 2 * (size.layers * (1 if size.blocks / size.layers <= 5e8 else 6) + 3) + 4
+
+
+def _columns(job: Job, ours: float, theirs: float, exchanges: float) -> list[str]:
+    times = [
+        ours / BYTES_A_SECOND,
+        theirs / BYTES_A_SECOND,
+        exchanges * math.ceil(math.log2(job.ranks)) * SECONDS_A_HOP,
+    ]
+    ms = [figure(seconds * 1e3) for seconds in times]
+    return [f"{figure(ours / 1e6)} / {figure(theirs / 1e6)}", f"{ms[0]} / {ms[1]}", str(round(exchanges)), ms[2]]
 
 
 def table(results: dict[str, Any]) -> str:
@@ -54,16 +70,10 @@ def table(results: dict[str, Any]) -> str:
                 for way, quantity in zip(("plugin", "recipe"), quantities, strict=True)
             )
             exchanges = row["plugin"]["exchanges"]
-            if (
-                "lockstep" in row["job"]
-            ):  # The worst case: nothing prefetched or reused, so one for each module's fetch.
-                exchanges = 2 * (target.size.layers * 23 + 3)
-            elif exchanges > 1:
-                exchanges *= target.size.layers / measured.size.layers
-            times = [ours / BYTES_A_SECOND, theirs / BYTES_A_SECOND, exchanges * (target.ranks - 1) * SECONDS_A_HOP]
-            megabytes = f"{figure(ours / 1e6)} / {figure(theirs / 1e6)}"
-            ms = [figure(seconds * 1e3) for seconds in times]
-            lines.append([name, row["job"], megabytes, f"{ms[0]} / {ms[1]}", str(round(exchanges)), ms[2]])
+            exchanges *= target.size.layers / measured.size.layers if exchanges > 1 else 1
+            lines.append([name, row["job"], *_columns(target, ours, theirs, exchanges)])
+        moved = 2 * _volume(target, "total")  # forward and backward
+        lines.append([name, "training step in lockstep", *_columns(target, moved, moved, _rounds(target.size))])
     return markdown(["projection", "job", "MB received", "transfer, ms", "exchanges", "exchanges, ms"], lines)
 
 

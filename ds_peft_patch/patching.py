@@ -49,6 +49,7 @@ class Patch:
     """
 
     def __init__(self, ledger: Ledger, name: str, libraries: tuple[str, ...], needs: tuple[Patch, ...]) -> None:
+        self.reads_alone = False  # whether it makes one rank need the others where it would not without the plugin
         self.name, self.libraries, self.needs = name, ("torch", "deepspeed", *libraries), needs
         self.changes: list[_Change] = []
         self._ledger = ledger
@@ -104,14 +105,26 @@ class Ledger:
         self._skipped: set[str] = set()
         self._failures: dict[Patch, str] = {}
         self._too_old: dict[str, str] = {}  # by library; looking a version up takes milliseconds
-        self._in_force: set[_Change] = set()
-        self._undo = ExitStack()
+        self._in_force: dict[_Change, ExitStack] = {}  # each with what undoes it
+        self._unconnected = ""  # why there is no side channel
         self._finished: dict[str, bool] = {}  # by module that a patch targets: whether its import has ended
         self._updating = False
 
-    def declare(self, name: str, *, libraries: tuple[str, ...] = (), needs: tuple[Patch, ...] = ()) -> Patch:
+    def declare(
+        self, name: str, *, libraries: tuple[str, ...] = (), needs: tuple[Patch, ...] = (), reads_alone: bool = False
+    ) -> Patch:
         """The patch called `name`, made if it is new."""
-        return self._patches.setdefault(name, Patch(self, name, libraries, needs))
+        patch = self._patches.setdefault(name, Patch(self, name, libraries, needs))
+        patch.reads_alone |= reads_alone
+        return patch
+
+    def lose_side_channel(self, cause: str) -> None:
+        """Take off only the patches that would now hang. This runs inside zero.Init, which would erase new wrappers."""
+        self._unconnected = cause
+        stopped = {change for patch in self._patches.values() if self._obstacle(patch) for change in patch.changes}
+        for change in [change for change in reversed(self._in_force) if change in stopped]:
+            self._in_force.pop(change).close()
+        self._warn()
 
     def apply_all(self) -> None:
         if not self.active:
@@ -165,6 +178,8 @@ class Ledger:
             return _Obstacle("skipped", f"{patch.name} is named in DS_PEFT_PATCH_SKIP")
         if patch in self._failures:
             return _Obstacle("failed", self._failures[patch])
+        if patch.reads_alone and self._unconnected:
+            return _Obstacle("failed", self._unconnected)
         if cause := next(filter(None, map(self._unsupported, patch.libraries)), ""):
             return _Obstacle("skipped", cause)
         for needed in patch.needs:
@@ -186,12 +201,12 @@ class Ledger:
                 if change in self._in_force or not module or self._cause(patch, change):
                     continue
                 try:
-                    self._undo.enter_context(change.install(module))
+                    (undo := ExitStack()).enter_context(change.install(module))
                 except Exception as error:
                     self._failures[patch] = f"{change.module} has changed ({describe(error)})"
                     self._take_off()  # Other patches may lie over this one's wrappers, so start afresh without it.
                     return True
-                self._in_force.add(change)
+                self._in_force[change] = undo
                 progress = True
         return progress
 
@@ -211,8 +226,10 @@ class Ledger:
         self.update()
 
     def _take_off(self) -> None:
-        self._undo.close()
-        self._in_force.clear()
+        with ExitStack() as stack:
+            for undo in self._in_force.values():
+                stack.push(undo)
+            self._in_force.clear()
 
     def _warn(self) -> None:
         """One warning for each cause, once it concerns a library that the program has imported."""

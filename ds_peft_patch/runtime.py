@@ -9,12 +9,12 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from multiprocessing.util import Finalize
 
-    from torch import Event, Tensor, nn
+    from torch import Tensor, nn
     from torch.distributed import ProcessGroup
     from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ds_peft_patch.runner.forward import Frame
     from ds_peft_patch.weights.param import Interceptor, ShardedParam
     from ds_peft_patch.weights.remains import Remains
+    from ds_peft_patch.weights.streams import Streams
 
 
 class ThreadState(threading.local):
@@ -34,6 +35,7 @@ class ThreadState(threading.local):
     def __init__(self) -> None:
         self.frames: list[Frame] = []  # the forwards of modules without an engine, outermost first
         self.watched: dict[int, list[Place]] = {}  # by storage: gathered weights that autograd must not keep
+        self.saving_hooks: list[Any] = []  # autograd's pairs of saved-tensor hooks, before torch 2.8
         self.merge: MergeJob | None = None
         self.converting = False  # inside Module._apply
         self.sees_placeholders = False  # inside code that is written for them
@@ -66,7 +68,6 @@ class Runtime:
 
         self.channels: dict[tuple[int, ...], Channel] = {}  # by set of ranks
         self.channels_by_group: dict[ProcessGroup, Channel] = {}
-        self.connections: dict[tuple[int, ...], int] = {}  # how many were made; torchrun's store keeps their keys
         self.serving = False  # whether channels answer for this rank while it is elsewhere
         self.exit_hook: Finalize | None = None
         self.exit_failed = False  # set by sys.exit, whose status an exit hook cannot see
@@ -80,7 +81,7 @@ class Runtime:
         # By purpose: whole copies that may still be alive, each with the generation in which it was made.
         self.recent: dict[str, MutableMapping[ShardedParam, tuple[int, StorageWeakRef]]] = {}
         self.generation = 0  # counts writes to shards, so that a whole copy can be known to be current
-        self.last_write: Event | None = None  # on a GPU, the event after which the shards hold the latest write
+        self.streams: Streams | None = None  # on a GPU
 
         self.engines: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Engine]] = weakref.WeakKeyDictionary()
         self.adopting = False  # whether modules without an engine are given to the runner

@@ -18,7 +18,7 @@ SUPPORTED = {
 }
 # Oldest and newest tested (major, minor) release.
 TESTED = {
-    "torch": ((2, 13), (2, 13)),
+    "torch": ((2, 4), (2, 13)),
     "deepspeed": ((0, 16), (0, 20)),
     "peft": ((0, 14), (0, 22)),
     "transformers": ((4, 49), (5, 27)),

@@ -145,6 +145,14 @@ def serve_as_rank(function: Callable[[], object]) -> NoReturn:
     _run_rank(function, json.loads(os.environ.pop(_SEAT)))
 
 
+def variables_for_gpu(rank: int, size: int, devices: int) -> dict[str, str]:
+    """NCCL refuses two ranks on one device of one host. So ranks that share a device pass for hosts of their own."""
+    if size <= devices:
+        return {"LOCAL_RANK": str(rank)}
+    off = dict.fromkeys(["NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE"], "1")
+    return {"LOCAL_RANK": str(rank % devices), "NCCL_HOSTID": f"rank{rank}", "NCCL_NET": "Socket", **off}
+
+
 def _launcher_variables(seat: _Seat) -> dict[str, str]:
     rank, size = str(seat["rank"]), str(seat["size"])
     loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -169,12 +177,14 @@ def _join_group(seat: _Seat) -> None:
     on_cpu = accelerator.device_name() == "cpu"
     backend = "gloo" if on_cpu else accelerator.communication_backend_name()
     if not on_cpu:
-        accelerator.set_device(rank)
+        os.environ.update(variables_for_gpu(rank, size, accelerator.device_count()))
+        accelerator.set_device(int(os.environ["LOCAL_RANK"]))
     if rank:
         os.close(seat["listener"])
     # The parent's socket: it listens on loopback only, and no other process can take its port meanwhile.
+    # Older releases of torch cannot give one to libuv.
     listener = {} if rank else {"master_listen_fd": seat["listener"]}
-    store = dist.TCPStore("127.0.0.1", seat["port"], size, is_master=not rank, **listener)
+    store = dist.TCPStore("127.0.0.1", seat["port"], size, is_master=not rank, use_libuv=False, **listener)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     deepspeed.init_distributed(backend)
 

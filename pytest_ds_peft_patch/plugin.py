@@ -21,6 +21,9 @@ _SHARED_FOLDER = "DS_PEFT_PATCH_TEST_FOLDER"
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--ds-peft-patch", action="store_true", help="activate ds_peft_patch")
+    parser.addoption(
+        "--zero3-gpu", action="store_true", help="run every rank on a GPU, sharing one if need be, or stop"
+    )
     parser.addini("ds_peft_patch", "activate ds_peft_patch", type="bool", default=False)
     parser.addini("zero3_spawn", "start each rank as a fresh process, as is done on GPUs", type="bool", default=False)
     _leave_no_bytecode()  # Here, because the next hook runs after conftest.py has made its imports.
@@ -28,6 +31,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "zero3(world_size=2, timeout=120): run the test on that many real ranks")
+    if config.getoption("--zero3-gpu") and not _gpus():
+        raise pytest.UsageError("--zero3-gpu needs a GPU. torch sees none, or DS_ACCELERATOR is cpu.")
     if _activated(config):
         importlib.import_module("ds_peft_patch").enable()
 
@@ -100,17 +105,24 @@ def _activated(config: pytest.Config) -> bool:
     return bool(config.getoption("--ds-peft-patch") or config.getini("ds_peft_patch"))
 
 
+def _gpus() -> int:
+    import torch
+
+    return 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.cuda.device_count()
+
+
 def _run(item: pytest.Function, test: Callable[[], object], world_size: int, timeout: float) -> launcher.Outcome:
     if launcher.is_spawned_rank():
         launcher.prepare(gpus=True)
         launcher.serve_as_rank(test)
-    import torch
-
-    config, gpus = item.config, 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.cuda.device_count()
+    config, gpus = item.config, _gpus()
     if not gpus and not config.getini("zero3_spawn"):
         return launcher.run_forked(test, world_size, timeout)
     env = {_SHARED_FOLDER: str(item.funcargs.get("zero3_tmp_path", "")), "PYTEST_ADDOPTS": ""}
-    if gpus < world_size:
+    if gpus < world_size and not config.getoption("--zero3-gpu"):
+        if gpus:
+            text = f"{world_size} ranks but {gpus} GPU(s), so this test runs on the CPU. With --zero3-gpu they share."
+            item.warn(pytest.PytestWarning(text))
         env |= {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "pytest", f"{item.path}::{item.nodeid.partition('::')[2]}", "-s", "-q"]
     command += ["-o", "addopts=", "-p", "no:cacheprovider", f"--rootdir={config.rootpath}"]

@@ -33,11 +33,12 @@ class Job:
     def world(self):
         return dist.get_world_size()
 
-    def configure(self, threshold=0, bf16=False, offload=False, zero=None, **top):
+    def configure(self, threshold=0, bf16=False, offload=False, zero=None, fp16=False, **top):
         self.config["zero_optimization"] |= {"stage3_param_persistence_threshold": threshold}
         self.config["zero_optimization"] |= (OFFLOAD if offload else {}) | (zero or {})
         self.config |= {"bf16": {"enabled": bf16}, **top}
-        self.dtype = torch.bfloat16 if bf16 else torch.float32
+        self.config |= {"fp16": {"enabled": True, "initial_scale_power": 6}} if fp16 else {}
+        self.dtype = torch.bfloat16 if bf16 else torch.float16 if fp16 else torch.float32
         return self
 
     def save(self, model, name="base"):
@@ -112,7 +113,7 @@ class Job:
         return plain, model, engine
 
     def same(self, got, want):
-        same(got, want, 2e-2 if self.dtype == torch.bfloat16 else 2e-5)
+        same(got, want, 2e-5 if self.dtype == torch.float32 else 2e-2)
 
     def same_weights(self, model, plain):
         self.same(weights(model), weights(plain))

@@ -1,9 +1,13 @@
 import os
 import re
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
+
+import ds_peft_patch_launcher as launcher
+from pytest_ds_peft_patch import plugin
 
 SUITE = """
 import os, pathlib, subprocess, sys, time
@@ -59,6 +63,23 @@ def test_ranks_as_fresh_processes(pytester):
     pytester.makeini("[pytest]\nds_peft_patch = true\nzero3_spawn = true")
     pytester.makepyfile(test_example=EXAMPLE.read_text())
     pytester.runpytest_subprocess("-k", "5", timeout=240).assert_outcomes(passed=1)
+
+
+def test_gpu_is_never_given_up_in_silence(pytester, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    result = pytester.runpytest_subprocess("--zero3-gpu", timeout=120)
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    assert "--zero3-gpu needs a GPU" in result.stderr.str()
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_ranks_share_too_few_gpus_or_warn(asked):
+    item = mock.Mock(funcargs={}, nodeid="a::b", **{"config.getoption.return_value": asked})
+    with mock.patch.object(plugin, "_gpus", lambda: 1), mock.patch.object(launcher, "run_spawned") as spawn:
+        plugin._run(item, print, 2, 1)
+    assert ("DS_ACCELERATOR" in spawn.call_args.args[1]) == item.warn.called == (not asked)
+    assert launcher.variables_for_gpu(1, 2, 2) == {"LOCAL_RANK": "1"}
+    assert launcher.variables_for_gpu(1, 2, 1).items() >= {"LOCAL_RANK": "0", "NCCL_HOSTID": "rank1"}.items()
 
 
 @pytest.mark.parametrize(("variable", "imported"), [("", False), ("1", True)])

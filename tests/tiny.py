@@ -5,6 +5,7 @@ import peft
 import torch
 import transformers as tf
 from diffusers import EasyAnimateTransformer3DModel
+from packaging.version import Version
 from transformers import (
     BertModel,
     CLIPModel,
@@ -19,7 +20,12 @@ from transformers import (
     VideoLlavaForConditionalGeneration,
 )
 
-OLD_STACK = tf.__version__.startswith("4.")
+
+def older(library, version):
+    return Version(library.__version__).release < Version(version).release
+
+
+OLD_STACK = older(tf, "5")
 IMAGE, VIDEO, VISION_START, VISION_END = 83, 84, 85, 86
 TEXT = {
     "vocab_size": 89,

@@ -8,7 +8,7 @@ from torch import nn
 
 from ds_peft_patch.architectures.registry import Architecture, architecture_of
 
-_STOCK = ("torch.nn.", "transformers.", "peft.")
+_STOCK = ("torch.nn.", "transformers.", "peft.", "bitsandbytes.", "liger_kernel.")
 _BRANCHING_CLASS = re.compile(r"Moe|MoE|Expert|Vision|Visual|Audio|Image|Video|Speech|Conv[23]d|XLora")
 _BRANCHING_SETTING = re.compile(r"expert|layerdrop|layer_drop|cross_attention|vision|audio")
 
@@ -36,6 +36,8 @@ def _is_dense_text_model(model: nn.Module) -> bool:
 def _branches(module: nn.Module, entry: Architecture | None) -> bool:
     dropout = vars(module).get("module_dropout")  # LoHa and LoKr skip whole adapters at random.
     if isinstance(dropout, dict) and any(dropout.values()):
+        return True
+    if "Tiled" in type(module).__name__:  # It runs once for each tile of the batch.
         return True
     architecture = architecture_of(type(module))
     if architecture:

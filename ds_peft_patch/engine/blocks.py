@@ -40,9 +40,8 @@ class _Unit(NamedTuple):
 
 
 class Blocks:
-    def __init__(self, offload: DeepSpeedZeRoOffload, may_diverge: Callable[[], bool]) -> None:
-        self._offload = offload
-        self._fetcher = Fetcher(may_diverge, offload._DeepSpeedZeRoOffload__allgather_stream, patient=True)
+    def __init__(self, offload: DeepSpeedZeRoOffload, fetcher: Fetcher) -> None:
+        self._offload, self._fetcher = offload, fetcher
         self._units: dict[nn.Module, _Unit] = {}
         self._unit_of: dict[ShardedParam, _Unit] = {}
         self._installed: ExitStack | None = None

@@ -10,7 +10,9 @@ from contextlib import AbstractContextManager, nullcontext
 from torch import Tensor, nn
 
 from ds_peft_patch.weights.device import compute_device
-from ds_peft_patch.wrapping import Call, wrapped
+from ds_peft_patch.wrapping import Call, replaced, wrapped
+
+_BACKWARD_MARKS = ("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt")
 
 
 def gather_completely(call: Call[None], params: Sequence[nn.Parameter]) -> None:
@@ -25,6 +27,20 @@ def training_biases() -> AbstractContextManager[None]:
     from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3 as Linear
 
     return nullcontext() if "setup_context" in vars(Linear) else wrapped(Linear, "apply", _add_bias_outside)
+
+
+def own_marks() -> AbstractContextManager[None]:
+    """Some releases ask `hasattr` whether a module has its backward hooks. PEFT's wrappers pass that on to the module
+    inside, and would share its hooks and its counter."""
+    from deepspeed.runtime.zero import parameter_offload
+
+    register = getattr(parameter_offload.DeepSpeedZeRoOffload, "_register_deepspeed_module", None)
+    asks = register and "hasattr" in inspect.unwrap(register).__code__.co_names
+    return replaced(parameter_offload, "hasattr", _has_own) if asks else nullcontext()
+
+
+def _has_own(owner: object, name: str) -> bool:
+    return name in vars(owner) if name in _BACKWARD_MARKS else hasattr(owner, name)
 
 
 def _add_bias_outside(linear: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -46,7 +46,7 @@ class GradientQueue:
         if loss.requires_grad:
             return loss
         loss = loss.detach().requires_grad_().clone()
-        if hasattr(deepspeed, "_backward_prologue"):  # 0.20 runs it from a hook on the model's output.
+        if hasattr(deepspeed, "_backward_post_hook"):  # From 0.18.3, a hook on the model's output runs the prologue.
             loss.register_hook(lambda _: deepspeed._backward_prologue())
         return loss
 

@@ -69,7 +69,10 @@ def add(offload: DeepSpeedZeRoOffload, modules: Sequence[nn.Module]) -> None:
     """Hook modules that were added to the engine's model after it started."""
     from deepspeed.runtime.zero import parameter_offload
 
-    count = [max(vars(module).get("ds_id", 0) for module in offload.module.modules())]
+    # The first releases of 0.16 have other names.
+    register = getattr(offload, "_register_deepspeed_module", None) or offload._register_hooks_recursively
+    mark = "ds_id" if "ds_id" in vars(offload.module) else "id"
+    count = [max(vars(module).get(mark, 0) for module in offload.module.modules())]
     for module in modules:
         count[0] += 1
         forward.dismiss(module)
@@ -77,7 +80,7 @@ def add(offload: DeepSpeedZeRoOffload, modules: Sequence[nn.Module]) -> None:
         with replaced(module, "children", list), replaced(module, "modules", [module].copy):
             parameter_offload._init_external_params(module)
             parameter_offload._inject_parameters(module, parameter_offload.ZeROOrderedDict)
-            offload._register_deepspeed_module(module, count=count)
+            register(module, count=count)
 
 
 def remove(module: nn.Module) -> None:
@@ -108,7 +111,7 @@ def bypassed(root: nn.Module) -> Iterator[None]:
 
 def without_engine(state: ModuleState) -> ModuleState:
     """The state for a copy of a module, which would otherwise report to the original's engine."""
-    if "pre_bwd_fn" not in state:
+    if "pre_bwd_fn" not in state and not any(map(_is_engine_hook, state.get("_forward_pre_hooks", {}).values())):
         return state
     return {name: value for name, value in (state | _stripped(state)).items() if name not in _MARKS}
 

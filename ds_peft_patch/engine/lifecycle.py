@@ -16,8 +16,9 @@ from ds_peft_patch.architectures import registry
 from ds_peft_patch.engine import calls, linear, tracking
 from ds_peft_patch.engine.tracking import Engine, all_engines, engine_behind, engine_of
 from ds_peft_patch.errors import UnsupportedError
-from ds_peft_patch.runner import forward
+from ds_peft_patch.runner import backward, forward
 from ds_peft_patch.runtime import runtime
+from ds_peft_patch.weights import streams
 from ds_peft_patch.weights.finding import sharded_in
 from ds_peft_patch.wrapping import Call, T, replaced
 
@@ -36,6 +37,7 @@ def following() -> Iterator[None]:
     versions.warn_if_untested()
     registry.load_entry_points()
     with (
+        backward.following_hooks(),
         torch_module.register_module_parameter_registration_hook(tracking.notice_addition),
         torch_module.register_module_module_registration_hook(tracking.notice_addition),
     ):
@@ -82,6 +84,8 @@ def start(call: Call[None], deepspeed: DeepSpeedEngine, model: nn.Module) -> Non
         call()
     if engine := engine_behind(deepspeed):
         engine.deepspeed = weakref.ref(deepspeed)
+        if known := streams.in_use():
+            known.add_deepspeeds(None, [getattr(deepspeed.optimizer, "reduce_and_partition_stream", None)])
 
 
 def take_over(call: Call[None], offload: DeepSpeedZeRoOffload) -> None:

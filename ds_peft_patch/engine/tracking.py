@@ -13,8 +13,9 @@ from ds_peft_patch.engine import hooks
 from ds_peft_patch.engine.blocks import Blocks
 from ds_peft_patch.engine.gradients import GradientQueue
 from ds_peft_patch.runner import forward
+from ds_peft_patch.runner.fetcher import Fetcher
 from ds_peft_patch.runtime import runtime
-from ds_peft_patch.weights import write
+from ds_peft_patch.weights import streams, write
 from ds_peft_patch.weights.device import accelerator
 from ds_peft_patch.weights.finding import first_sharded, sharded, sharded_among, sharded_in
 from ds_peft_patch.weights.param import ShardedParam
@@ -37,7 +38,10 @@ class Engine:
         self.root: nn.Module = offload.module
         self.deepspeed: Callable[[], DeepSpeedEngine | None] = lambda: None  # a weak reference
         self.lockstep: GradientQueue | None = None  # if ranks may diverge
-        self.blocks = Blocks(offload, lambda: self.lockstep is not None)
+        gathering = offload._DeepSpeedZeRoOffload__allgather_stream
+        if known := streams.in_use():
+            known.add_deepspeeds(gathering)
+        self.blocks = Blocks(offload, Fetcher(lambda: self.lockstep is not None, gathering, patient=True))
         self.changed = False  # whether modules or parameters may have been added since it was hooked
         self.running = False
         self.backward_failed = False  # and its gradients are still in DeepSpeed's buffers

@@ -58,6 +58,12 @@ def train_bias_of_frozen_weight(_: ModuleType) -> AbstractContextManager[None]:
     return engine.compat.training_biases()
 
 
+@names.WRAPPER_HOOKS.installs("deepspeed")
+def give_wrappers_their_own_hooks(_: ModuleType) -> AbstractContextManager[None]:
+    """0.17 and 0.18 crash on PEFT's `modules_to_save`, for lack of `ds_grads_remaining`."""
+    return engine.compat.own_marks()
+
+
 @names.SERVE_PEERS.wraps(f"{_INIT}._zero_init_param")
 def open_channel(call: Call[None], param: nn.Parameter) -> None:
     """Later, a rank may need the others when they are elsewhere."""

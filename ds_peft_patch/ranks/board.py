@@ -1,25 +1,24 @@
-"""The thread that talks to torch.distributed's store. No other does, as a frozen store blocks its caller for good."""
+"""News for all ranks, outside the rounds. Each rank's thread passes on to its neighbours what is new to it.
+
+So news takes log N hops, goes around a rank that is dead or frozen, and costs nothing while there is none.
+"""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import json
-import queue
+import select
+import socket
 import threading
-import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
+from ds_peft_patch.ranks.links import Links
 from ds_peft_patch.ranks.stacks import THREAD_PREFIX
 
-T = TypeVar("T")
 ROLL_CALL = 1.5  # seconds in which a living rank answers
-_IDLE_POLL = 0.1
-_AFTER_FAILURE = 1e6  # torch prints a stack trace for each request to a dead store
-_KEYS = ["knock", "lost", "roll"]
+Facts = dict[str, list[Any]]  # of two values for a key, the greater is the newer
 
 
 class Status(NamedTuple):
@@ -31,79 +30,105 @@ class Status(NamedTuple):
 
 
 class Board:
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        self.store, self._rank, self._size = store, rank, size
-        self.knocked = -1  # the latest round in which some rank has been kept waiting
+    def __init__(self, links: Links) -> None:
+        self.facts: Facts = {"knock": [-1], "roll": [0]}
         self.news = threading.Event()  # set while there may be a knock to answer
-        self.lost = False  # whether some rank has given the others up
         self.status: Callable[[], Status] = lambda: Status(0, False, "elsewhere")
-        self.chore: Callable[[], None] = lambda: None  # run after each look at the store
-        self._roll, self._pause = 0, _IDLE_POLL
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.chore: Callable[[Facts], None] = lambda news: None  # run by the thread each time that it wakes
+        self.rank, self.size = links.rank, links.size
+        self._buffers = {link: (bytearray(), bytearray()) for link in links.for_news}  # received, and to be sent
+        self._told: collections.deque[Facts] = collections.deque()
+        self._bell, self._ear = socket.socketpair()
+        self._bell.setblocking(False)
         self._thread: threading.Thread | None = None
-        for key in _KEYS[1:]:
-            store.add(key, 0)
-        store.multi_set(["knock", f"status/{rank}"], ["-1", "[0]"])
+
+    @property
+    def knocked(self) -> int:
+        """The latest round in which some rank has been kept waiting."""
+        return self.facts["knock"][0]
+
+    @property
+    def lost(self) -> bool:
+        """Whether some rank has given the others up."""
+        return "lost" in self.facts
 
     def start(self) -> None:
-        if not self._thread:
-            self._jobs = queue.SimpleQueue()
+        if not self._thread and self._ear.fileno() >= 0:
             self._thread = threading.Thread(target=self._run, name=f"{THREAD_PREFIX} board", daemon=True)
             self._thread.start()
 
     def stop(self) -> None:
-        if self._thread:
-            self._jobs.put(None)
-            self._thread.join(2)  # A daemon thread that is inside torch at exit can abort the process.
-            self._thread = None
+        thread, self._thread = self._thread, None
+        if thread:
+            self.wake()
+            thread.join(2)  # A daemon thread that is inside torch at exit can abort the process.
 
-    def submit(self, job: Callable[[], T]) -> Future[T]:
-        future: Future[T] = Future()
+    def close(self) -> None:
+        self.stop()
+        self._bell.close()
+        self._ear.close()
 
-        def run() -> None:
-            try:
-                future.set_result(job())
-            except RuntimeError as error:
-                future.set_exception(error)
+    def tell(self, key: str, *value: object) -> None:
+        self._told.append({key: list(value)})
+        if threading.current_thread().name != f"{THREAD_PREFIX} board":
+            self.start()
+        self.wake()
 
-        self.start()
-        self._jobs.put(run)
-        return future
+    def wake(self) -> None:
+        """It takes no lock, so the garbage collector may call it."""
+        with contextlib.suppress(OSError):
+            self._bell.send(b".")
 
-    def knock(self, round: int) -> None:
-        self.submit(lambda: self.store.set("knock", str(round)))
+    def call_roll(self) -> int:
+        """Returns the number to pass to `answers`."""
+        self.tell("roll", serial := self.facts["roll"][0] + 1)
+        return serial
 
-    def call_roll(self) -> dict[int, Status]:
-        """For a job: the ranks that answer in time."""
-        serial, deadline = self.store.add("roll", 1), time.monotonic() + ROLL_CALL
-        while True:
-            self._look()
-            answers = map(json.loads, self.store.multi_get([f"status/{rank}" for rank in range(self._size)]))
-            found = {rank: Status(*answer[1:]) for rank, answer in enumerate(answers) if answer[0] >= serial}
-            if len(found) == self._size or time.monotonic() > deadline:
-                return found
-            time.sleep(_IDLE_POLL)
+    def answers(self, serial: int) -> dict[int, Status]:
+        found = {rank: self.facts.get(f"status/{rank}", [0]) for rank in range(self.size)}
+        return {rank: Status(*answer[1:]) for rank, answer in found.items() if answer[0] >= serial}
 
     def _run(self) -> None:
-        jobs = self._jobs
-        while True:
-            with contextlib.suppress(queue.Empty):
-                if (job := jobs.get(timeout=self._pause)) is None:
-                    return
-                job()
-            try:
-                self._look()
-                self.chore()
-            except RuntimeError:  # The store is gone. The rank finds out when it needs the others.
-                self._pause = _AFTER_FAILURE
+        while self._thread is threading.current_thread():
+            poller = select.poll()
+            poller.register(self._ear, select.POLLIN)
+            for link, (_, unsent) in self._buffers.items():
+                poller.register(link, select.POLLIN | (select.POLLOUT if unsent else 0))
+            if self._ear.fileno() in (ready := dict(poller.poll())):
+                self._ear.recv(4096)
+            for link in [link for link in self._buffers if link.fileno() in ready]:
+                self._receive(link)
+            news = self._merge()
+            self._pass_on(json.dumps(news).encode() + b"\n" if news else b"")
+            self.chore(news)
 
-    def _look(self) -> None:
-        knocked, lost, roll = map(int, self.store.multi_get(_KEYS))
-        self._pause = 0.001 if knocked != self.knocked else min(self._pause * 1.3, _IDLE_POLL)  # Knocks come in runs.
-        if knocked != self.knocked:
-            self.knocked = knocked
+    def _receive(self, link: socket.socket) -> None:
+        received = self._buffers[link][0]
+        try:
+            data = link.recv(1 << 20)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:  # That rank is gone. Whoever needs it finds out in a round.
+            del self._buffers[link]
+        *lines, received[:] = (received + data).split(b"\n")
+        self._told.extend(map(json.loads, lines))
+
+    def _merge(self) -> Facts:
+        news: Facts = {}
+        while self._told:
+            for key, value in self._told.popleft().items():
+                if key not in self.facts or value > self.facts[key]:
+                    self.facts[key] = news[key] = value
+                    if key == "roll":
+                        self._told.append({f"status/{self.rank}": [*value, *self.status()]})
+        if "knock" in news:
             self.news.set()
-        if roll != self._roll:
-            self._roll = roll
-            self.store.set(f"status/{self._rank}", json.dumps([roll, *self.status()]))
-        self.lost = self.lost or bool(lost)
+        return news
+
+    def _pass_on(self, line: bytes) -> None:
+        for link, (_, unsent) in self._buffers.items():
+            unsent += line
+            with contextlib.suppress(OSError):
+                del unsent[: link.send(unsent) if unsent else 0]

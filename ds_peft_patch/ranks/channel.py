@@ -60,7 +60,7 @@ class Channel:
 
     def summarize(self, what: str, weight_id: int, statistic: str) -> list[float]:
         """A read of one number from each rank, for which no shard moves."""
-        amount = to_bits(self.server.summarize(weight_id, statistic))
+        amount = to_bits(self.server.summarize(weight_id, statistic, self.counter.read()))
         request = Request(Kind.READ, what, statistic, [weight_id], statistic, amount, weight_id, patience=PATIENCE)
         return [from_bits(bits) for bits in self._ask(request).amounts]
 
@@ -107,7 +107,7 @@ class Channel:
         self.raise_if_any_failed(what, wait_for_members(None))
 
     def before_collective(self) -> None:
-        """Serve until all ranks have come: once inside a collective, only the slower side group can."""
+        """Serve until all ranks have come: once inside a collective, only the slower side channel can."""
         if (self.in_lockstep or self.peers_may_read) and not self.is_agreed and not stacks.is_bystander():
             self.peers_may_read = False
             self._ask(Request(Kind.COLLECTIVE, "", key="collective"))
@@ -183,3 +183,5 @@ class Channel:
     def close(self) -> None:
         self._rounds.closed = True
         self.stop_threads()
+        if self.transport:
+            self.transport.close()

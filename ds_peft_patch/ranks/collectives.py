@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from torch.distributed import ProcessGroup, Work
+from torch.distributed import ProcessGroup, Work, distributed_c10d
 
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.wrapping import wrapped
@@ -31,9 +32,10 @@ def intercepted() -> Iterator[None]:
 
 def _serve_first(original: Callable[..., Work], group: ProcessGroup, *args: object, **kwargs: object) -> Work:
     """Serve the other ranks before a collective that blocks."""
-    options = kwargs.get("opts", args[-1] if args else None)
-    if getattr(options, "asyncOp", True) is False and (channel := runtime.channels_by_group.get(group)):
-        channel.before_collective()
+    if (channel := runtime.channels_by_group.get(group)) and (channel.in_lockstep or channel.peers_may_read):
+        caller = sys._getframe(2)  # Only newer releases of torch say so in the collective's options.
+        if caller.f_globals is vars(distributed_c10d) and not caller.f_locals.get("async_op"):
+            channel.before_collective()
     return original(group, *args, **kwargs)
 
 

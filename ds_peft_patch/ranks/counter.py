@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from typing import Any
 
 import torch.distributed as dist
 
@@ -24,6 +25,16 @@ class CollectiveCounter:
     def read(self) -> int:
         for group in list(dist.distributed_c10d._world.pg_group_ranks):
             if self.covers(group):
-                with contextlib.suppress(RuntimeError):  # Not every backend counts; waits then end by the clock.
-                    self._counts[group.group_name] = group._get_sequence_number_for_group()
+                self._counts[group.group_name] = sum(map(_count, _backends(group)))
         return sum(self._counts.values()) - self.point_to_point
+
+
+def _backends(group: dist.ProcessGroup) -> set[Any]:
+    """A group of "cpu:gloo,cuda:nccl" has two. Its own count is of one of them, or before torch 2.7 an error."""
+    return {group._get_backend(device) for device in group._device_types}
+
+
+def _count(backend: Any) -> int:
+    with contextlib.suppress(RuntimeError):  # Not every backend counts; waits then end by the clock.
+        return backend._get_sequence_number_for_group()
+    return 0

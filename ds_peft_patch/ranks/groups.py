@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing.util
-import os
 import sys
 from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
 
-from ds_peft_patch.errors import warn_once
+from ds_peft_patch.patching import ledger
 from ds_peft_patch.ranks.channel import Channel
+from ds_peft_patch.ranks.rendezvous import CannotConnect
 from ds_peft_patch.ranks.rounds import Server
 from ds_peft_patch.ranks.transport import Transport
 from ds_peft_patch.runtime import runtime
@@ -84,16 +84,10 @@ def _timeout_of(group: dist.ProcessGroup) -> float:
 
 
 def _connect(ranks: tuple[int, ...], timeout: float) -> Transport | None:
-    store = dist.distributed_c10d._get_default_store()
-    if hasattr(store, "clone"):  # A connection of our own: the shared one is locked while the main thread waits on it.
-        store = store.clone()
-    restart, earlier = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), runtime.connections.get(ranks, 0)
-    transport = Transport(dist.PrefixStore(f"ds_peft_patch/{restart}/{earlier}/{hash(ranks)}", store), ranks, timeout)
-    runtime.connections[ranks] = earlier + 1
-    if transport.group:
-        return transport
-    warn_once(
-        f"gloo cannot connect the ranks ({transport.failure}). All ranks must now make the same calls, or they hang. "
-        "Set GLOO_SOCKET_IFNAME to the interface that NCCL uses."
-    )
-    return None
+    try:
+        return Transport(ranks, timeout)
+    except CannotConnect as error:
+        ledger.lose_side_channel(
+            f"the ranks cannot connect to each other ({error}; GLOO_SOCKET_IFNAME chooses the interface)"
+        )
+        return None

@@ -7,11 +7,13 @@ is all that a rank carries from one round to the next.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+T = TypeVar("T")
 LAST = 2**62  # an `order` that lets every other read go first
 
 
@@ -107,14 +109,36 @@ def decide(posts: Sequence[Post]) -> Decision:
     same = first.kind != Kind.ABSENT and all(post.tag == first.tag for post in posts)
     if same and (first.kind != Kind.READ or in_order(posts)):
         return Decision([Verdict.AGREED] * len(posts))
-    verdicts = [_by_itself(post, posts) for post in posts]
-    ready = [rank for rank, post in enumerate(posts) if post.kind == Kind.READ and may_be_served(post, posts)]
+    cases, counts = _distinct(posts), Counter(post.tag for post in posts)
+    verdicts, ready = _for_each(posts, lambda post: _by_itself(post, cases, counts[post.tag])), readers(posts)
     if ready or Verdict.AGREED in verdicts:  # Someone can move on, and may yet come round to what the others want.
         return Decision(verdicts, min(ready, key=lambda rank: (posts[rank].order, posts[rank].size), default=None))
-    if elsewhere := [post for post in posts if _is_elsewhere(post)]:
-        pairs = zip(posts, verdicts, strict=True)
-        return Decision([own if post.kind == Kind.READ else _without_peers(post, elsewhere) for post, own in pairs])
+    if elsewhere := [post for post in cases if _is_elsewhere(post)]:
+        pairs = zip(posts, verdicts, _for_each(posts, lambda post: _without_peers(post, elsewhere)), strict=True)
+        return Decision([own if post.kind == Kind.READ else other for post, own, other in pairs])
     return Decision(verdicts if any(post.kind == Kind.READ for post in posts) else _break_deadlock(posts))
+
+
+def readers(posts: Sequence[Post]) -> list[int]:
+    """The ranks whose reads may be served now."""
+    cases = _distinct(posts)
+    ready = _for_each(posts, lambda post: post.kind == Kind.READ and may_be_served(post, cases))
+    return [rank for rank, is_ready in enumerate(ready) if is_ready]
+
+
+def _case(post: Post) -> tuple[int, ...]:
+    """All of a post that a verdict depends on."""
+    return post[:2] + post[4:]
+
+
+def _distinct(posts: Sequence[Post]) -> list[Post]:
+    """A thousand ranks are in only a few states, and each state is compared with all others."""
+    return list({_case(post): post for post in posts}.values())
+
+
+def _for_each(posts: Sequence[Post], rule: Callable[[Post], T]) -> list[T]:
+    results = {_case(post): rule(post) for post in _distinct(posts)}
+    return [results[_case(post)] for post in posts]
 
 
 def _is_elsewhere(post: Post) -> bool:
@@ -126,9 +150,9 @@ def _overtaken(post: Post, posts: Sequence[Post]) -> bool:
     return any(other.entered > post.entered for other in posts)
 
 
-def _by_itself(post: Post, posts: Sequence[Post]) -> Verdict:
+def _by_itself(post: Post, posts: Sequence[Post], alike: int) -> Verdict:
     """What holds for a request whatever the ranks that are not party to it do."""
-    if post.kind == Kind.JOIN and sum(other.tag == post.tag for other in posts) == post.size:
+    if post.kind == Kind.JOIN and alike == post.size:
         return Verdict.AGREED
     if post.kind != Kind.READ or may_be_served(post, posts):
         return Verdict.WAIT
@@ -161,8 +185,9 @@ def _without_peers(post: Post, posts: Sequence[Post]) -> Verdict:
 
 def _break_deadlock(posts: Sequence[Post]) -> list[Verdict]:
     """All are here and each waits for another. Those who lose least give way; the rest keep waiting."""
+    first = [max(posts, key=lambda post: post.entered)]
     for gives_way, verdict in (
-        ([p.kind == Kind.OFFER or (p.kind == Kind.COLLECTIVE and _overtaken(p, posts)) for p in posts], Verdict.ALONE),
+        ([p.kind == Kind.OFFER or (p.kind == Kind.COLLECTIVE and _overtaken(p, first)) for p in posts], Verdict.ALONE),
         ([p.kind == Kind.WRITE for p in posts], Verdict.FAIL),
     ):
         if any(gives_way):

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -27,7 +27,7 @@ from ds_peft_patch.ranks.protocol import (
     decide,
     digest,
     in_order,
-    may_be_served,
+    readers,
 )
 from ds_peft_patch.ranks.transport import TICK, Transport
 from ds_peft_patch.ranks.turns import Turns
@@ -47,17 +47,27 @@ _STEP_REMEDY = (
 )
 
 
+class Route(NamedTuple):
+    """How shards travel."""
+
+    readers: Sequence[int] | None = None  # to whom, if not to all
+    entered: int | None = None  # on the side channel only: the collectives that the readers have entered
+
+
+TO_ALL = Route()
+
+
 class Server(Protocol):
     """The owner of the shards."""
 
-    def preparing(self, ids: Sequence[int], *, moves: bool, via_side_group: bool) -> AbstractContextManager[str]:
-        """Around `serve` or `summarize`. Gives why this rank cannot, or "". `moves`: shards are to travel."""
+    def preparing(self, ids: Sequence[int], *, route: Route | None) -> AbstractContextManager[str]:
+        """Around `serve`, or with no route `summarize`. Gives why this rank cannot, or ""."""
 
-    def serve(self, ids: Sequence[int], via_side_group: bool, keep: set[int]) -> dict[int, Tensor]:
-        """Join a gather, and return the values in `keep`."""
+    def serve(self, keep: set[int]) -> dict[int, Tensor]:
+        """Join the gather, and return the values in `keep`."""
 
-    def summarize(self, weight_id: int, statistic: str) -> float:
-        """A number for this rank's shard."""
+    def summarize(self, weight_id: int, statistic: str, entered: int) -> float:
+        """A number for this rank's shard, for a reader that has entered so many collectives."""
 
 
 @dataclass
@@ -225,13 +235,27 @@ class Rounds:
         details = transport.share([request.ids if served == self.rank else [], request.note])
         reply.notes = {rank: details[rank][1] for rank in alike}
         ids, statistic = ([], "") if served is None else details[served]
-        return reply, self._serve(transport, request, posts, ids, statistic, reply) if ids else ""
+        if served is None or not ids:
+            return reply, ""
+        return reply, self._serve(transport, request, posts, posts[served], (ids, statistic), reply)
 
     def _serve(
-        self, transport: Transport, request: Request, posts: list[Post], ids: list[int], statistic: str, reply: Reply
+        self,
+        transport: Transport,
+        request: Request,
+        posts: list[Post],
+        served: Post,
+        subject: tuple[list[int], str],
+        reply: Reply,
     ) -> str:
+        (ids, statistic), ready = subject, readers(posts)
+        alike = [rank for rank in ready if posts[rank].tag == served.tag]
+        if reply.in_order:  # Where several ranks read, another's request may overlap this one.
+            route = Route(alike) if len(ready) == 1 else TO_ALL
+        else:
+            route = Route(alike, min(posts[rank].entered for rank in alike))
         wanted = set(ids) & set(request.ids) if request.kind == Kind.READ else set()
-        with self.server.preparing(ids, moves=not statistic, via_side_group=not reply.in_order) as own:
+        with self.server.preparing(ids, route=None if statistic else route) as own:
             objections = {rank: text for rank, text in enumerate(transport.share(own)) if text}
             if objections:
                 rank, text = min(objections.items())
@@ -240,16 +264,16 @@ class Rounds:
                     f"{me}, but on {transport.names([rank])} {text}.\nMake this call on every rank." if wanted else ""
                 )
             if statistic:
-                reply.amounts = transport.share(to_bits(self.server.summarize(ids[0], statistic)))
+                reply.amounts = transport.share(to_bits(self.server.summarize(ids[0], statistic, served.entered)))
             else:
                 # A read that still has to wait, for a late rank or a write, cannot take these values as its own.
-                keep = wanted if not request.note and may_be_served(posts[self.rank], posts) else set()
-                reply.values = self.server.serve(ids, not reply.in_order, keep)
+                takes = not request.note and self.rank in (ready if route.readers is None else route.readers)
+                reply.values = self.server.serve(wanted if takes else set())
         return ""
 
     def _keep_waiting(self) -> None:
         assert self.transport and self.watchdog
-        self.transport.board.knock(self._round)
+        self.transport.board.tell("knock", self._round)
         self.watchdog.check()
 
     def _warn_of_absence(self, transport: Transport, posts: list[Post]) -> None:

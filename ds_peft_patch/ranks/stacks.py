@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import traceback
+from collections.abc import Sequence
 
 import torch
 
@@ -48,6 +49,11 @@ def doing(what: str) -> str:
     """Completes "rank 0 is ...". `what` is the plugin's own name for it, if it has one."""
     call, line = whereabouts()
     return f"{what or (f'in {call}' if call else 'elsewhere')} ({line})"
+
+
+def names_of(ranks: Sequence[int], members: Sequence[int]) -> str:
+    """Such as "ranks 0, 1", for places in `ranks`."""
+    return ("rank " if len(members) == 1 else "ranks ") + ", ".join(str(ranks[member]) for member in members)
 
 
 def is_in_collective() -> bool:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import time
-from concurrent.futures import Future
 
 from ds_peft_patch.errors import logger
 from ds_peft_patch.ranks import stacks
@@ -20,7 +18,7 @@ class Watchdog:
         self._transport, self._counter = transport, counter
         self.asking: str | None = None  # what this rank waits for in a round
         self._count, self._since, self._checked = -1, time.monotonic(), False
-        self._report: Future[None] | None = None
+        self._roll: tuple[int, str, float] | None = None  # its number, the claim to speak, and its end
         self._said: set[str] = set()
         transport.board.status = self._status
 
@@ -32,31 +30,30 @@ class Watchdog:
         if (count := self._counter.read()) != self._count:
             self._count = count
             self.note_progress()
-        waited = time.monotonic() - self._since
-        if waited > REPORT_AFTER and not self._checked:
+        board, now = self._transport.board, time.monotonic()
+        if now - self._since > REPORT_AFTER and not self._checked:
             self._checked = True
-            self._report = self._transport.board.submit(functools.partial(self._call_roll, count, self.asking))
-        if (report := self._report) and self._checked and waited > REPORT_AFTER + 3 * ROLL_CALL:
-            self._report = None
-            if not report.done():
-                self._say({self._transport.rank: self._status()}, "; nor does torch's store, which rank 0 hosts")
+            if (claim := f"speaker/{count}/{self.asking}") not in board.facts:  # One of the ranks at a place speaks.
+                board.tell(claim, -board.rank)
+                self._roll = board.call_roll(), claim, now + ROLL_CALL
+        if roll := self._roll:
+            serial, claim, deadline = roll
+            if len(answers := board.answers(serial)) == board.size or now > deadline:
+                self._roll = None
+                if board.facts.get(claim) == [-board.rank] and board.rank in answers:
+                    self._say(answers)
 
     def _status(self) -> Status:
         waits = self.asking is not None or stacks.is_in_collective()
         return Status(self._counter.read(), waits, stacks.doing(self.asking or ""))
 
-    def _call_roll(self, count: int, asking: str | None) -> None:
-        board = self._transport.board
-        if board.store.add(f"reported/{count}/{asking}", 1) == 1:  # Of the ranks at one place, the first speaks.
-            self._say(board.call_roll())
-
-    def _say(self, answers: dict[int, Status], addition: str = "") -> None:
+    def _say(self, answers: dict[int, Status]) -> None:
         transport, mine = self._transport, answers[self._transport.rank]
         if not mine.waits and all(answer.entered >= mine.entered for answer in answers.values()):
             return
         places: dict[str, list[int]] = {}
         for rank in range(transport.size):
-            places.setdefault(answers[rank].doing if rank in answers else f"not answering{addition}", []).append(rank)
+            places.setdefault(answers[rank].doing if rank in answers else "not answering", []).append(rank)
         waiting = places[mine.doing]
         awaited = [rank for rank in range(transport.size) if rank not in waiting]
         if behind := [rank for rank in waiting if answers[rank].entered < mine.entered]:  # in the same line of code

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import NamedTuple
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +13,12 @@ from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import gather
 from ds_peft_patch.weights.finding import sharded
 from ds_peft_patch.weights.param import ShardedParam, raw
+from ds_peft_patch.wrapping import wrapped
 
 Reader = Callable[[ShardedParam], Tensor]  # gives the whole of a weight in backward
 _HookPair = tuple[Callable[[Tensor], object], Callable[[object], Tensor]]
 _ORDINARY = (Tensor, nn.Parameter)
+_TOP_HOOKS = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # from torch 2.8
 
 
 class Place(NamedTuple):
@@ -100,6 +102,24 @@ def at_end(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+@contextmanager
+def following_hooks() -> Iterator[None]:
+    """Where torch does not tell which saved-tensor hooks are in force, keep a list."""
+
+    def push(original: Callable[..., None], *hooks: Any) -> None:
+        original(*hooks)
+        runtime.thread.saving_hooks.append(hooks)
+
+    def pop(original: Callable[[], None]) -> None:
+        original()
+        del runtime.thread.saving_hooks[-1:]
+
+    with ExitStack() as stack:
+        for name, wrapper in () if _TOP_HOOKS else (("push", push), ("pop", pop)):
+            stack.enter_context(wrapped(torch._C._autograd, f"_{name}_saved_tensors_default_hooks", wrapper))
+        yield
+
+
 def saving_by_reference() -> AbstractContextManager[None]:
     if not torch.is_grad_enabled() or not torch._C._autograd._saved_tensors_hooks_is_enabled():
         return nullcontext()
@@ -114,7 +134,9 @@ def is_saved_by_reference(weight: Tensor) -> bool:
 
 
 def _hooks_in_force() -> _HookPair | None:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if _TOP_HOOKS:
+        return _TOP_HOOKS(True)
+    return stack[-1] if (stack := runtime.thread.saving_hooks) else None
 
 
 def _are_ours(hooks: _HookPair | None) -> bool:

@@ -7,16 +7,15 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
 from ds_peft_patch.ranks.stacks import in_backward
 from ds_peft_patch.runner import backward
-from ds_peft_patch.weights import gather, transfer
+from ds_peft_patch.weights import gather, streams, transfer
 from ds_peft_patch.weights.buffers import Buffers
-from ds_peft_patch.weights.device import accelerator, compute_device
+from ds_peft_patch.weights.device import compute_device
 from ds_peft_patch.weights.finding import sharded
 from ds_peft_patch.weights.param import ShardedParam
 
@@ -145,15 +144,14 @@ class Fetcher:
                 values = gather.fetch(missing, block.what, reply.values)
                 copy.values |= {weight.id: value for weight, value in zip(missing, values, strict=True)}
                 return
-        if self._stream:  # The buffers were last used by the compute stream, and the shards were written by it.
-            self._stream.wait_stream(accelerator().current_stream())
-        with channel.agreed(), accelerator().stream(self._stream) if self._stream else nullcontext():
+        # The buffers were last used by the compute stream, and the shards were written by it.
+        with channel.agreed(), streams.branching(self._stream):
             pending.start()
         copy.pending = pending
 
     def _land(self, copy: _Copy) -> None:
         if pending := copy.pending:
-            self._join_stream()
+            streams.join(self._stream)
             with copy.block.channel.watched(copy.block.what):
                 copy.values |= pending.values()
             copy.pending, copy.buffers = None, copy.buffers + pending.buffers
@@ -163,13 +161,9 @@ class Fetcher:
         if ahead := self._ahead:
             self._ahead = None
             if ahead.pending:
-                self._join_stream()
+                streams.join(self._stream)
             else:
                 self._copies[ahead.block] = ahead
-
-    def _join_stream(self) -> None:
-        if self._stream:
-            accelerator().current_stream().wait_stream(self._stream)
 
     def _trim(self, room: int) -> None:
         held = sum(block.numel for block in self._copies)

@@ -14,8 +14,8 @@ from ds_peft_patch.runtime import runtime
 from ds_peft_patch.tensors import autograd
 from ds_peft_patch.weights import gather, transfer, write
 from ds_peft_patch.weights.alias import Intercepted, source_of
-from ds_peft_patch.weights.device import note_write
 from ds_peft_patch.weights.param import ShardedParam
+from ds_peft_patch.weights.streams import note_write
 
 _FOREACH = "_foreach_"
 _ELEMENTWISE = {

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import collections
 import os
-import time
 import weakref
 
 import torch
 from torch import Tensor
 
-from ds_peft_patch.ranks.board import Board
+from ds_peft_patch.ranks.board import Board, Facts
 from ds_peft_patch.ranks.stacks import is_our_thread
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights.param import ShardedParam
-
-_SLOWEST_POLL = 5.0
 
 
 class Remains:
@@ -41,14 +38,14 @@ class Remains:
 
 
 class Keeper:
-    """Frees a dropped weight's shard once every rank has dropped it. The count is kept in the store."""
+    """Frees a dropped weight's shard once every rank has dropped it. Each tells the others a bit for each id."""
 
-    def __init__(self, board: Board, ranks: int) -> None:
-        self._board, self._ranks, self._pid = board, ranks, os.getpid()
+    def __init__(self, board: Board) -> None:
+        self._board, self._pid = board, os.getpid()
         self._dropped: collections.deque[int] = collections.deque()  # by the garbage collector, in any thread
         self._watched: set[int] = set()
-        self._waiting: list[int] = []
-        self._pause = self._next_poll = 0.0
+        self._waiting: set[int] = set()
+        self._bits = 0
         board.chore = self._count
 
     def keep(self, weight: ShardedParam) -> None:
@@ -63,17 +60,19 @@ class Keeper:
         if (remains := runtime.shards.get(key)) and not is_our_thread() and os.getpid() == self._pid:
             remains.leave_device()
         self._dropped.append(key)
+        self._board.wake()
 
-    def _count(self) -> None:
+    def _count(self, news: Facts) -> None:
+        board, before = self._board, self._bits
         while self._dropped:
-            key = self._dropped.popleft()
-            self._board.store.add(f"dropped/{key}", 1)
-            self._waiting.append(key)
-            self._pause = self._next_poll = 0.0
-        if self._waiting and time.monotonic() >= self._next_poll:
-            counts = self._board.store.multi_get([f"dropped/{key}" for key in self._waiting])
-            for key in [key for key, count in zip(self._waiting, counts, strict=True) if int(count) >= self._ranks]:
+            self._waiting.add(key := self._dropped.popleft())
+            self._bits |= 1 << key
+        if self._bits != before:
+            board.tell(f"dropped/{board.rank}", self._bits.bit_count(), hex(self._bits))
+        if self._waiting and any(key.startswith("dropped/") for key in news):
+            everywhere = self._bits
+            for rank in range(board.size):
+                everywhere &= int(board.facts.get(f"dropped/{rank}", [0, "0"])[1], 16)
+            for key in [key for key in self._waiting if everywhere >> key & 1]:
                 self._waiting.remove(key)
                 runtime.shards.pop(key, None)
-            self._pause = min(1.3 * self._pause + 0.02, _SLOWEST_POLL)
-            self._next_poll = time.monotonic() + self._pause

@@ -1,4 +1,4 @@
-"""Moving shards between ranks, on the data group or on the side group."""
+"""Moving shards between ranks, on the data group or on the side channel."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from torch import Tensor
 
 from ds_peft_patch.ranks import groups
 from ds_peft_patch.ranks.channel import Channel
+from ds_peft_patch.ranks.rounds import TO_ALL, Route
 from ds_peft_patch.runtime import runtime
-from ds_peft_patch.weights import partials
+from ds_peft_patch.weights import partials, streams
 from ds_peft_patch.weights.buffers import Buffers
-from ds_peft_patch.weights.device import accelerator, compute_device
+from ds_peft_patch.weights.device import compute_device
 from ds_peft_patch.weights.param import ShardedParam
 from ds_peft_patch.weights.remains import Keeper, Remains
 from ds_peft_patch.wrapping import T
@@ -60,10 +61,11 @@ class Gather:
     """
 
     def __init__(
-        self, weights: Sequence[Servable], channel: Channel, via_side_group: bool = False, spare: Buffers | None = None
+        self, weights: Sequence[Servable], channel: Channel, route: Route = TO_ALL, spare: Buffers | None = None
     ) -> None:
-        self._channel, self._via_side_group, self._spare = channel, via_side_group, spare or Buffers()
-        self._device = torch.device("cpu") if via_side_group else compute_device()
+        self._channel, self._route, self._spare = channel, route, spare or Buffers()
+        self._device = compute_device() if route.entered is None else torch.device("cpu")
+        self._receives = route.readers is None or channel.rank in route.readers
         self._bundles = list(_bundles(weights, channel.size))
         self._rows = [self._allocate(bundle) for bundle in self._bundles]
         self._works: list[dist.Work] = []
@@ -71,14 +73,22 @@ class Gather:
 
     def start(self) -> None:
         """Copy this rank's shards into its row of each buffer, and begin to fill the other rows."""
-        for bundle, rows in zip(self._bundles, self._rows, strict=True):
-            shards, own = [shard for _, shard in bundle], rows[self._channel.rank]
-            if all(shard.device == self._device for shard in shards):
-                torch.cat(shards, out=own)
-            else:
-                for shard, part in zip(shards, own.split([len(shard) for shard in shards]), strict=True):
-                    part.copy_(shard, non_blocking=not self._via_side_group)
-            self._works += fill_rows(rows, self._channel, self._via_side_group)
+        channel, (readers, entered) = self._channel, self._route
+        own = [rows[channel.rank if self._receives else 0] for rows in self._rows]
+        with streams.beside_compute(channel, entered):
+            for bundle, row in zip(self._bundles, own, strict=True):
+                shards = [shard for _, shard in bundle]
+                if all(shard.device == self._device for shard in shards):
+                    torch.cat(shards, out=row)
+                else:
+                    for shard, part in zip(shards, row.split([len(shard) for shard in shards]), strict=True):
+                        part.copy_(shard, non_blocking=self._device.type != "cpu")
+        if readers is None:
+            self._works = [work for rows in self._rows for work in fill_rows(rows, channel)]
+        elif entered is None:
+            self._works = [_fill_at(readers[0], rows, channel) for rows in self._rows if rows.numel()]
+        elif channel.transport:
+            channel.transport.deliver(own, self._rows if self._receives else [], readers)
 
     def wait(self) -> None:
         finish(self._works, self._channel, self._device)
@@ -104,7 +114,7 @@ class Gather:
     def _allocate(self, bundle: _Bundle) -> Tensor:
         """A row for each rank's shards."""
         width = sum(shard.numel() for _, shard in bundle)
-        return self._spare.take(bundle[0][1], (self._channel.size, width), self._device)
+        return self._spare.take(bundle[0][1], (self._channel.size if self._receives else 1, width), self._device)
 
 
 def finish(works: Sequence[dist.Work], channel: Channel, device: torch.device) -> None:
@@ -152,16 +162,24 @@ def batches(sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
         yield batch
 
 
-def fill_rows(rows: Tensor, channel: Channel, via_side_group: bool = False) -> list[dist.Work]:
+def fill_rows(rows: Tensor, channel: Channel) -> list[dist.Work]:
     """Start to give every rank's row to all the others, in place."""
     if channel.size == 1 or not rows.numel():
         return []
-    group = channel.transport.group if via_side_group and channel.transport else channel.group
-    rows = rows.view(torch.uint8)
+    group, rows = channel.group, rows.view(torch.uint8)
     if rows.device.type == "cpu" and rows.nbytes >= OWN_TRANSFER:
         # gloo's all-gather works through a second buffer of full size, and takes twice as long.
         return [_broadcast(row, rank, group) for rank, row in enumerate(rows)]
     return [group._allgather_base(rows.view(-1), rows[channel.rank])]
+
+
+def _fill_at(reader: int, rows: Tensor, channel: Channel) -> dist.Work:
+    """The same for one reader. The others have only their own row."""
+    options, rows = dist.GatherOptions(), rows.view(torch.uint8)
+    options.rootRank = reader
+    if channel.rank == reader:
+        return channel.group.gather([list(rows)], [rows[reader]], options)
+    return channel.group.gather([], [rows[0]], options)
 
 
 def _broadcast(tensor: Tensor, source: int, group: dist.ProcessGroup) -> dist.Work:
@@ -173,14 +191,14 @@ def _broadcast(tensor: Tensor, source: int, group: dist.ProcessGroup) -> dist.Wo
 class _ShardServer:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self.keeper = Keeper(channel.transport.board, channel.size) if channel.transport else None
+        self.keeper = Keeper(channel.transport.board) if channel.transport else None
         self._gather: Gather | None = None
 
     @contextlib.contextmanager
-    def preparing(self, ids: Sequence[int], *, moves: bool, via_side_group: bool) -> Iterator[str]:
+    def preparing(self, ids: Sequence[int], *, route: Route | None) -> Iterator[str]:
         try:
-            if not (objection := self._objection(ids)) and moves:
-                self._gather = Gather(_find(ids), self._channel, via_side_group)
+            if not (objection := self._objection(ids)) and route:
+                self._gather = Gather(_find(ids), self._channel, route)
         except RuntimeError as error:
             objection = f"there is no memory to serve it ({error})"
         try:
@@ -198,33 +216,17 @@ class _ShardServer:
                 return "the weights are offloaded by offload_states"
         return ""
 
-    def serve(self, ids: Sequence[int], via_side_group: bool, keep: set[int]) -> dict[int, Tensor]:
+    def serve(self, keep: set[int]) -> dict[int, Tensor]:
         assert self._gather
-        with _beside_main_stream(_find(ids)) if via_side_group else contextlib.nullcontext():
-            self._gather.start()
-            self._gather.wait()
+        self._gather.start()
+        self._gather.wait()
         return {key: value for key, value in self._gather.values().items() if key in keep} if keep else {}
 
-    def summarize(self, weight_id: int, statistic: str) -> float:
+    def summarize(self, weight_id: int, statistic: str, entered: int) -> float:
         (weight,) = _find([weight_id])
-        with _beside_main_stream([weight]):
+        with streams.beside_compute(self._channel, entered):
             return partials.of_shard(weight.shard, statistic)
 
 
 def _find(ids: Sequence[int]) -> list[Servable]:
     return [runtime.weights.get(key) or runtime.shards[key] for key in ids]
-
-
-@contextlib.contextmanager
-def _beside_main_stream(weights: Sequence[Servable]) -> Iterator[None]:
-    """The main stream may be stuck behind a NCCL collective that waits for the very rank that is asking."""
-    devices = [device for weight in weights if (device := weight.padded_shard.device).type != "cpu"]
-    if not devices:
-        yield
-        return
-    accelerator().set_device(devices[0].index)  # Each thread has a current device of its own.
-    stream = accelerator().Stream()
-    if runtime.last_write:
-        stream.wait_event(runtime.last_write)
-    with accelerator().stream(stream):
-        yield

@@ -17,9 +17,9 @@ from ds_peft_patch.ranks.protocol import Writing, digest
 from ds_peft_patch.ranks.rounds import Reply
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import gather, transfer
-from ds_peft_patch.weights.device import note_write
 from ds_peft_patch.weights.finding import sharded_among
 from ds_peft_patch.weights.param import ShardedParam
+from ds_peft_patch.weights.streams import note_write
 from ds_peft_patch.wrapping import Call, T
 
 _CHUNK = 1 << 16

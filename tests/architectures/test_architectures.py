@@ -52,6 +52,12 @@ def test_entry_makes_its_block_one_gather(job, name, monkeypatch):
     assert gathers_in(lambda: model(*args, **kwargs)) > 1
 
 
+def with_layer_from(package, name="Linear4bit"):
+    model = tiny.qwen2()
+    model.model.layers[0].mlp.up_proj.__class__ = type(name, (torch.nn.Linear,), {"__module__": package})
+    return model
+
+
 class Custom(tiny.LlamaForCausalLM):
     pass
 
@@ -62,6 +68,10 @@ class Custom(tiny.LlamaForCausalLM):
         (tiny.llama, True),
         (lambda: tiny.lora(tiny.qwen2()), True),
         (tiny.gpt2, True),
+        (lambda: with_layer_from("bitsandbytes.nn.modules"), True),
+        (lambda: with_layer_from("liger_kernel.transformers.swiglu", "LigerSwiGLUMLP"), True),
+        (lambda: with_layer_from("liger_kernel.transformers.tiled_mlp", "LigerTiledSwiGLUMLP"), False),
+        (lambda: with_layer_from("my_package"), False),
         (tiny.bert, True),
         (tiny.mixtral, False),
         (tiny.clip, False),

@@ -38,6 +38,7 @@ WITNESSES = {
     "gather_context": Witness(test_gathered.test_nesting_in_any_order, [], r"shape \(7, 5\) into \(0,\)"),
     "gather_wait": Witness(test_gathered.test_gather_of_several_parameters_is_complete, [], DIFFERENT),
     "linear_bias": Witness(test_tuners.test_life_cycle, ["LORA, base biases"], "local variable 'dim'"),
+    "wrapper_hooks": Witness(test_saving.test_classification_head, [], "ds_grads_remaining"),
     "lockstep": Witness(
         test_lockstep.test_random_call_patterns_train_as_one_process,
         [0],
@@ -70,16 +71,19 @@ WITNESSES = {
 }
 HANGS = {"generate", "serve_peers"}
 RETIRED = {"num_parameters", "easyanimate"}  # true_weights does their work
-FOR_ONE_STACK = {"gather_wait": True, "linear_bias": True, "load_adapter": False}  # whether that is the old one
+NEEDED_HERE = {
+    "gather_wait": tiny.older(deepspeed, "0.17"),
+    "linear_bias": tiny.older(deepspeed, "0.17"),
+    "wrapper_hooks": tiny.older(deepspeed, "0.18.3") and not tiny.older(deepspeed, "0.17.6"),
+    "load_adapter": not tiny.OLD_STACK,
+}
 
 
 def test_every_patch_has_a_witness():
     assert WITNESSES.keys() | RETIRED == ds_peft_patch.status().keys()
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in WITNESSES if FOR_ONE_STACK.get(name, tiny.OLD_STACK) == tiny.OLD_STACK]
-)
+@pytest.mark.parametrize("name", [name for name in WITNESSES if NEEDED_HERE.get(name, True)])
 def test_witness_needs_the_patch(tmp_path, name):
     witness = WITNESSES[name]
 

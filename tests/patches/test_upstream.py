@@ -14,21 +14,21 @@ ZERO = "deepspeed.runtime.zero"
 # "module:dotted.name", and the file of ours that uses it
 NAMES = {
     "torch:_C._current_graph_task_id": "weights/gather.py",
-    "torch:_C._autograd._top_saved_tensors_default_hooks": "runner/backward.py",
+    "torch:_C._autograd._push_saved_tensors_default_hooks": "runner/backward.py",
+    "torch:_C._storage_address": "runner/backward.py",
+    "torch:_C._storage_Use_Count": "weights/buffers.py",
+    "torch:autograd.Variable._execution_engine.queue_callback": "runner/backward.py",
     "torch:_C._autograd._saved_tensors_hooks_is_enabled": "runner/backward.py",
     "torch:UntypedStorage._cdata": "weights/param.py",
     "torch:Tensor._version": "runner/backward.py",
     "torch:nn.Module._call_impl": "runner/forward.py",
     "torch.utils._python_dispatch:TorchDispatchMode": "weights/gather.py",
     "torch.utils._pytree:tree_map": "weights/gather.py",
-    "torch.distributed:distributed_c10d._get_default_store": "ranks/groups.py",
+    "torch.distributed:distributed_c10d._get_default_store": "ranks/rendezvous.py",
     "torch.distributed:distributed_c10d._world.pg_group_ranks": "ranks/counter.py",
-    "torch.distributed:ProcessGroup._get_sequence_number_for_group": "ranks/counter.py",
+    "torch.distributed:ProcessGroupGloo._get_sequence_number_for_group": "ranks/counter.py",
     "torch.distributed:ProcessGroup._allgather_base": "weights/transfer.py",
     "torch.distributed:ProcessGroup.alltoall_base": "weights/rows.py",
-    "torch.distributed:ProcessGroupGloo._allgather_base": "ranks/transport.py",
-    "torch.distributed:ProcessGroupGloo._set_default_timeout": "ranks/transport.py",
-    "torch.distributed:BarrierOptions.asyncOp": "ranks/collectives.py",
     "deepspeed.comm.torch:build_shm_op": "ds_peft_patch_launcher",
     f"{ZERO}.partition_parameters:Init._convert_to_deepspeed_param": "weights/param.py",
     f"{ZERO}.partition_parameters:Init.param_id": "engine/lifecycle.py",
@@ -39,7 +39,6 @@ NAMES = {
     f"{ZERO}.parameter_offload:_init_external_params": "engine/hooks.py",
     f"{ZERO}.parameter_offload:_inject_parameters": "engine/hooks.py",
     f"{ZERO}.parameter_offload:ZeROOrderedDict": "engine/hooks.py",
-    f"{ZERO}.parameter_offload:DeepSpeedZeRoOffload._register_deepspeed_module": "engine/hooks.py",
     f"{ZERO}.partitioned_param_coordinator:PartitionedParameterCoordinator._invalidate_trace": "engine/hooks.py",
     **{
         f"peft.tuners.tuners_utils:BaseTuner.{method}": "patches/peft.py"
@@ -79,6 +78,7 @@ def test_attributes_of_live_objects(job):
     _, model, engine = job.trained()
     param, optimizer = next(p for p in model.parameters() if p.requires_grad), engine.optimizer
     layer = model.base_model.model.model.layers[0].self_attn.q_proj
+    coordinator = optimizer.parameter_offload.param_coordinator
     expected = [
         (param, "ds_id ds_shape ds_numel ds_numel_aligned ds_status ds_tensor ds_process_group ds_active_sub_modules"),
         (param, "ds_secondary_tensor is_external_param all_gather_coalesced convert_to_zero_parameters _z3_optimizer"),
@@ -87,9 +87,12 @@ def test_attributes_of_live_objects(job):
         (optimizer, "fp16_groups grad_position get_param_id micro_step_id grad_partitions_flat_buffer _grad_acc_hooks"),
         (optimizer, "reduce_bucket_size offload_optimizer reduce_independent_p_g_buckets_and_remove_grads"),
         (optimizer, "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"),
-        (optimizer.parameter_offload, "module param_coordinator forward_hooks"),
+        (optimizer.parameter_offload, "module param_coordinator forward_hooks backward_hooks"),
+        (optimizer.parameter_offload, "_max_available_parameters_in_numel _max_reuse_distance_in_numel"),
+        (coordinator, "_PartitionedParameterCoordinator__prefetch_bucket_sz"),
+        (coordinator, "_PartitionedParameterCoordinator__max_reuse_dist_in_numel"),
         (engine, "param_names dp_world_size sequence_parallel_size has_moe_layers"),
-        (model, "ds_id ds_inflight_param_registry pre_bwd_fn post_bwd_fn _external_params"),
+        (model, "ds_inflight_param_registry pre_bwd_fn post_bwd_fn _external_params"),
         (model._parameters, "_in_forward"),
         (layer, "lora_A lora_embedding_A scaling use_dora lora_bias merged_adapters fan_in_fan_out"),
     ]

@@ -15,7 +15,7 @@ from harness import await_file, saved
 import ds_peft_patch
 import ds_peft_patch_launcher as launcher
 from ds_peft_patch import PeerError, RankMismatchError
-from ds_peft_patch.ranks import transport
+from ds_peft_patch.ranks import rendezvous
 from ds_peft_patch.weights import transfer
 
 
@@ -148,15 +148,24 @@ def test_rank_that_is_slow_to_connect_is_waited_for(job):
     warned = job.folder / "warned"
     if job.rank == 1:
         await_file(warned)
-    with mock.patch.object(transport, "_SUSPICION", 0.1), mock.patch.object(transport, "warn_once", warned.write_text):
+    with (
+        mock.patch.object(rendezvous, "_SUSPICION", 0.1),
+        mock.patch.object(rendezvous, "warn_once", warned.write_text),
+    ):
         job.same(model(tiny.ids()).logits, plain(tiny.ids()).logits)
 
 
 @pytest.mark.zero3(world_size=2)
-def test_without_a_side_group_ranks_that_agree_still_work(job):
-    with (
-        mock.patch.object(dist, "ProcessGroupGloo", side_effect=RuntimeError("no route")),
-        pytest.warns(ds_peft_patch.PatchWarning, match="GLOO_SOCKET_IFNAME"),
-    ):
-        plain, model, _ = job.trained()
+def test_without_a_side_channel_the_job_runs_as_without_the_plugin(job, monkeypatch):
+    with monkeypatch.context() as patch, pytest.warns(ds_peft_patch.PatchWarning) as warned:
+        patch.setenv("GLOO_SOCKET_IFNAME", "absent" if job.rank else "lo")
+        plain, model = (tiny.lora(model) for model in job.pair())
+    (text,) = [str(warning.message) for warning in warned if warning.category is ds_peft_patch.PatchWarning]
+    assert "rank 1 could not listen: GLOO_SOCKET_IFNAME names absent" in text
+    assert ds_peft_patch.status()["lockstep"].state == "failed"
+    job.train_plain(plain)
+    job.train(job.engine(model))
+    if job.rank == 0:  # Without the plugin, these need no other rank.
+        model.save_pretrained(job.folder / "adapter")
+        assert not next(model.parameters()).norm()
     job.same_weights(model.merge_and_unload(), plain.merge_and_unload())
