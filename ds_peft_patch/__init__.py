@@ -4,7 +4,7 @@ PYTEST_DONT_REWRITE: under DS_PEFT_PATCH=1 this package is imported before pytes
 """
 
 from ds_peft_patch.activation import disable, disabled, enable, status
-from ds_peft_patch.api import full_state_dict, gathered
+from ds_peft_patch.api import full_state_dict, gathered, unpartitioned
 from ds_peft_patch.architectures.registry import register_architecture
 from ds_peft_patch.errors import PatchWarning, PeerError, RankMismatchError, UnsupportedError, ZeroPatchError
 
@@ -22,6 +22,7 @@ __all__ = [
     "gathered",
     "register_architecture",
     "status",
+    "unpartitioned",
 ]
 
 enable()

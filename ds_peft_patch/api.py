@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from ds_peft_patch import weights
+from ds_peft_patch import libraries, weights
 
 if TYPE_CHECKING:
     from torch import Tensor, device, nn
@@ -23,6 +23,11 @@ def gathered(
     if write:
         return weights.write.editing(found, f"editing a {type(obj).__name__} in gathered(write=True)")
     return weights.gather.held(found, f"gathering a {type(obj).__name__}")
+
+
+def unpartitioned() -> AbstractContextManager[None]:
+    """Models that are built or loaded inside it are whole, whatever ZeRO-3 config or `zero.Init` is live."""
+    return libraries.pretrained.unpartitioned()
 
 
 def full_state_dict(module: nn.Module, *, trainable_only: bool = False, device: str | device = "cpu") -> dict[str, Any]:

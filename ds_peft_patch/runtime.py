@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -65,6 +66,8 @@ class Runtime:
         self.thread = ThreadState()
         self.trainer = threading.main_thread().ident or 0  # the thread that last partitioned a weight or ran an engine
         self.running = threading.RLock()  # held while an engine runs, or another thread keeps its weights gathered
+        self.rank: int | None = None  # once a weight has been partitioned
+        self.done: Counter[str] = Counter()  # for the summary
 
         self.channels: dict[tuple[int, ...], Channel] = {}  # by set of ranks
         self.channels_by_group: dict[ProcessGroup, Channel] = {}

@@ -31,6 +31,15 @@ def lockstep() -> bool | None:
     return _switch("DS_PEFT_PATCH_LOCKSTEP")
 
 
+def log_level() -> str | None:
+    text = os.environ.get("DS_PEFT_PATCH_LOG", "").strip().upper()
+    if text in ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"):
+        return text
+    if text:
+        warn_once(f"ignoring DS_PEFT_PATCH_LOG={text!r}: use debug, info, warning or error.")
+    return None
+
+
 def skipped() -> set[str]:
     return set(os.environ.get("DS_PEFT_PATCH_SKIP", "").replace(",", " ").split())
 

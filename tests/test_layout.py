@@ -9,8 +9,8 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "ds_peft_patch"
 FILES = {str(path.relative_to(PACKAGE)): ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
 PARTS = [
-    *["lazy", "errors", "settings", "versions", "wrapping", "compiling", "patching", "runtime", "architectures"],
-    *["ranks", "weights"],
+    *["lazy", "errors", "settings", "versions", "wrapping", "compiling", "patching", "runtime", "activity"],
+    *["architectures", "ranks", "weights"],
     *["tensors", "runner", "engine", "adapters", "saving", "libraries", "patches", "activation", "api", "__init__"],
     *["cli", "__main__"],
 ]

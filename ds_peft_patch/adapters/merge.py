@@ -15,7 +15,8 @@ from peft.tuners import lora, tuners_utils
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer, check_adapters_to_merge
 from torch import Tensor, nn
 
-from ds_peft_patch.adapters import create
+from ds_peft_patch import activity
+from ds_peft_patch.adapters import create, four_bit
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import gather, transfer, write
 from ds_peft_patch.weights.finding import first_sharded, modules_under, sharded, sharded_in
@@ -40,6 +41,7 @@ class MergeJob:
         self.plain = {layer: weight for layer in layers if agreed and (weight := plain_lora_weight(layer))}
         self._root, self._names, self._safe = root, names, safe
         self._factors: dict[int, Tensor] = {}
+        self.progress = activity.progress(what, "layer", layers)
 
     @functools.cached_property
     def labels(self) -> dict[nn.Module, str]:
@@ -106,15 +108,17 @@ def _job(
     for layer in layers:
         create.refuse_attention(layer.get_base_layer())
     what = f"{verb} the adapter of {type(root).__name__}"
-    write.refuse_quantized(weights, what)
+    write.refuse_quantized([weight for weight in weights if not four_bit.is_one(weight)], what)
     with write.writing(weights, what) as agreed, torch.no_grad():
         running = MergeJob(root, layers, what, agreed, None if isinstance(names, str) else names, safe)
         if safe:
             running.verify(list(running.plain))
         # onload_layer searches every module's subtree for accelerate's offloading, which ZeRO-3 rules out. That takes
         # about as long as the arithmetic.
-        with replaced(runtime.thread, "merge", running), replaced(tuners_utils, "onload_layer", nullcontext):
+        no_search = replaced(tuners_utils, "onload_layer", nullcontext)
+        with replaced(runtime.thread, "merge", running), no_search, running.progress:
             yield running
+    activity.count("merges into shards" if verb == "merging" else "unmerges")
 
 
 def merge_model(call: Call[T], tuner: BaseTuner) -> T:
@@ -139,6 +143,8 @@ def merge_layer(call: Call[None], layer: BaseTunerLayer) -> None:
                     layer.merged_adapters.append(name)
         else:
             _on_whole_layer(call, layer, running)
+        if running:
+            running.progress.update()
 
 
 def unmerge_layer(call: Call[None], layer: BaseTunerLayer) -> None:
@@ -149,6 +155,8 @@ def unmerge_layer(call: Call[None], layer: BaseTunerLayer) -> None:
                 layer.merged_adapters.pop()
         else:
             _on_whole_layer(call, layer, running)
+        if running:
+            running.progress.update()
 
 
 def plain_lora_weight(layer: BaseTunerLayer) -> ShardedParam | None:
@@ -197,11 +205,19 @@ def _on_whole_layer(call: Call[None], layer: BaseTunerLayer, running: MergeJob |
     if not running or not (weights := write.unstored(sharded_in(layer))):
         return call()
     what = f"{running.what} at {running.labels.get(layer) or type(layer).__name__}"
+    packed = [weight for weight in weights if four_bit.is_one(weight)]
+    if packed and not running.agreed:  # In this rank's own gather. New scales would not fit the others' shards.
+        return call()
     if running.agreed:
         _share_ordinary(list(layer.parameters()), weights[0], what)
     merged = list(layer.merged_adapters)
     try:
-        with write.editing(weights, what, agreed=running.agreed), _same_parameters(layer):
+        with (
+            four_bit.keeping_scales(packed),
+            write.editing(weights, what, agreed=running.agreed, requantizes=bool(packed)),
+            _same_parameters(layer),
+            four_bit.standing_in(layer, packed),
+        ):
             return call()
     except Exception:
         layer.merged_adapters = merged  # The weights are as they were.

@@ -6,10 +6,12 @@ from ds_peft_patch.lazy import submodules_of
 
 if TYPE_CHECKING:
     from ds_peft_patch.engine import (
+        arguments,
         calls,
         chores,
         compat,
         copies,
+        freezing,
         gradients,
         launch,
         lifecycle,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from ds_peft_patch import activity
 from ds_peft_patch.errors import warn_once
 from ds_peft_patch.ranks.channel import Channel
 from ds_peft_patch.weights.device import compute_device
@@ -70,6 +71,8 @@ class GradientQueue:
             return epilogue()
 
     def step(self, step: Callable[[], T]) -> T:
+        if self.channel.have_ranks_diverged():
+            activity.count("steps in which ranks diverged")
         with self.channel.agreed():  # The step begins with a round of its own.
             return step()
 

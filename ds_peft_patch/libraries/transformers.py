@@ -63,14 +63,22 @@ def save_from_trainer(call: Call[None], trainer: Trainer) -> None:
 def load_adapter(call: Call[T], model: PreTrainedModel) -> T:
     import transformers
 
-    if transformers.__version__.startswith("4.") or not transformers.integrations.is_deepspeed_zero3_enabled():
+    if transformers.__version__.startswith("4.") or not _is_zero3_live():
         return call()
     return loading.from_first_rank(call, model, "loading an adapter")
+
+
+def _is_zero3_live() -> bool:
+    from transformers.integrations import is_deepspeed_zero3_enabled
+
+    return is_deepspeed_zero3_enabled()
 
 
 def generate(call: Call[T], model: PreTrainedModel, synced_gpus: bool | None) -> T:
     """Ranks that finish early serve the rest. transformers' own remedy, `synced_gpus`, hangs unless all take part."""
     weights = sharded_in(model)
+    if not weights and synced_gpus is None and _is_zero3_live():  # It would wait for all ranks after each token.
+        return call(synced_gpus=False)
     if all(weight.gathered_by_user for weight in weights):
         return call()
     channel = transfer.channel_of(weights[0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from ds_peft_patch.patches import names
 from ds_peft_patch.wrapping import Call, T
 
 if TYPE_CHECKING:
+    import torch
     from deepspeed import DeepSpeedEngine
     from deepspeed.runtime.zero import GatheredParameters, Init
     from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
@@ -236,6 +238,48 @@ def gather_persistent_at_once(call: Call[None], optimizer: Optimizer, /) -> None
 def list_modules_quickly(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
     """Each forward walks the modules twice, and builds all their names on the way."""
     return engine.chores.list_modules_quickly(call, deepspeed)
+
+
+@names.REQUIRES_GRAD.wraps(f"{_OPTIMIZER}.__init__")
+def note_frozen_parameters(call: Call[None], optimizer: Optimizer, /, init_optimizer: torch.optim.Optimizer) -> None:
+    """It drops them from the optimizer for good."""
+    engine.freezing.start(call, optimizer, init_optimizer)
+
+
+@names.REQUIRES_GRAD.wraps(f"{_ENGINE}.backward")
+def notice_freezing(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
+    """What is trained may have changed since."""
+    return engine.freezing.backward(call, deepspeed)
+
+
+@names.REQUIRES_GRAD.wraps(f"{_OPTIMIZER}.step")
+def end_window(call: Call[T], optimizer: Optimizer, /) -> T:
+    """It may change again for the next step."""
+    return engine.freezing.step(call, optimizer)
+
+
+@names.REQUIRES_GRAD.wraps(f"{_OPTIMIZER}._prepare_sub_group")
+def save_frozen(call: Call[None], optimizer: Optimizer, /, sub_group_id: int) -> None:
+    """The step is about to move every parameter of the group."""
+    engine.freezing.save(call, optimizer, sub_group_id)
+
+
+@names.REQUIRES_GRAD.wraps(f"{_OPTIMIZER}._release_sub_group")
+def restore_frozen(call: Call[None], optimizer: Optimizer, /, sub_group_id: int) -> None:
+    """The step has moved the frozen ones too."""
+    engine.freezing.restore(call, optimizer, sub_group_id)
+
+
+@names.LIST_ARGUMENTS.wraps("deepspeed:runtime.zero.parameter_offload.apply_to_tensors_only")
+def pass_the_callers_lists(call: Call[object], function: Callable[..., object], value: object) -> object:
+    """What a module writes into a copy is lost, such as a causal video VAE's cache."""
+    return engine.arguments.in_place(call, function, value)
+
+
+@names.LIST_ARGUMENTS.wraps(f"{_OFFLOAD}.post_sub_module_forward_function")
+def give_lists_back(call: Call[None], sub_module: nn.Module) -> None:
+    """They still hold DeepSpeed's wrappers."""
+    engine.arguments.unwrap(call, sub_module)
 
 
 @names.TRUE_WEIGHTS.installs("deepspeed")

@@ -12,6 +12,8 @@ ENGINE_TRACKING = ledger.declare("engine_tracking")
 ENGINELESS_FORWARD = ledger.declare("engineless_forward", needs=(ENGINE_TRACKING,))
 LOCKSTEP = ledger.declare("lockstep", needs=(ENGINE_TRACKING, SERVE_PEERS))
 BLOCK_FETCH = ledger.declare("block_fetch", needs=(ENGINE_TRACKING, SERVE_PEERS))
+REQUIRES_GRAD = ledger.declare("requires_grad")
+LIST_ARGUMENTS = ledger.declare("list_arguments")
 
 EMBEDDING_FORWARD = ledger.declare("embedding_forward")
 EMBEDDING_FROM_PRETRAINED = ledger.declare("embedding_from_pretrained")
@@ -28,6 +30,8 @@ PEFT_SAVE = ledger.declare("peft_save", libraries=("peft",), needs=(PEFT_STATE_D
 
 MODEL_SAVE = ledger.declare("model_save", reads_alone=True)
 GENERATE = ledger.declare("generate", libraries=("transformers",), needs=(ENGINELESS_FORWARD,))
+FROM_PRETRAINED = ledger.declare("from_pretrained", libraries=("transformers",))
+TRAINER_EVALUATE = ledger.declare("trainer_evaluate", libraries=("transformers",), needs=(ENGINE_TRACKING,))
 LOAD_ADAPTER = ledger.declare("load_adapter", libraries=("transformers",))
 TRAINER_SAVE = ledger.declare("trainer_save", libraries=("transformers",), needs=(MODEL_SAVE, PEFT_STATE_DICT))
 DIFFUSERS_LOAD = ledger.declare("diffusers_load", libraries=("diffusers",), needs=(LOAD_STATE_DICT,))

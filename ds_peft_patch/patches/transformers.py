@@ -46,6 +46,31 @@ def save_whole_model(
     libraries.transformers.save(call, model, save_directory, state_dict, max_shard_size)
 
 
+@names.FROM_PRETRAINED.wraps("transformers.modeling_utils:PreTrainedModel.from_pretrained")
+@names.FROM_PRETRAINED.wraps("transformers.modeling_utils:PreTrainedModel._from_config")
+def partition_if_all_ranks_do(call: Call[T], cls: type[PreTrainedModel], /) -> T:
+    """On one rank it hangs, and inside a zero.Init of the user's it loads nothing."""
+    return libraries.pretrained.build(call, cls)
+
+
+@names.FROM_PRETRAINED.wraps("transformers.modeling_utils:_load_state_dict_into_zero3_model", optional=True)
+def load_what_fits(call: Call[T], model_to_load: PreTrainedModel, state_dict: StateDict) -> T:
+    """It fails on a head of another size, even with `ignore_mismatched_sizes`."""
+    return libraries.pretrained.load_what_fits(call, model_to_load, state_dict)
+
+
+@names.TRAINER_EVALUATE.wraps("transformers.trainer:deepspeed_init")
+def remember_config(call: Call[T], trainer: Trainer, inference: bool) -> T:
+    """An evaluation spoils the config for training."""
+    return libraries.trainer.remember_config(call, trainer, inference)
+
+
+@names.TRAINER_EVALUATE.wraps("transformers.trainer:Trainer.train")
+def train_after_evaluation(call: Call[T], trainer: Trainer, /) -> T:
+    """It would train on the evaluation's engine."""
+    return libraries.trainer.train(call, trainer)
+
+
 @names.LOAD_ADAPTER.wraps("transformers.integrations.peft:PeftAdapterMixin.load_adapter")
 def load_on_every_rank(call: Call[T], model: PreTrainedModel, /) -> T:
     """Under ZeRO-3, transformers 5 loads on rank 0 and broadcasts only what is partitioned. A new adapter is not."""

@@ -129,6 +129,11 @@ class Channel:
             if failure and self.transport:
                 raise PeerError(f"{self.transport.names([rank])} failed while {what}: {failure}")
 
+    def have_ranks_diverged(self) -> bool:
+        """Since this was last asked."""
+        diverged, self._rounds.has_served = self._rounds.has_served, False
+        return diverged
+
     @property
     def is_agreed(self) -> bool:
         return self in runtime.thread.agreed

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
 
+from ds_peft_patch import activity
 from ds_peft_patch.patching import ledger
 from ds_peft_patch.ranks.channel import Channel
 from ds_peft_patch.ranks.rendezvous import CannotConnect
@@ -71,6 +72,7 @@ def _start_serving() -> None:
 
 
 def _end_job() -> None:
+    activity.summarize()
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)
     raising = error is not None and not (isinstance(error, SystemExit) and not error.code)
     runtime.end_job(failed=runtime.exit_failed or raising or not dist.is_initialized())

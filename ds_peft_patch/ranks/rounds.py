@@ -101,6 +101,7 @@ class Rounds:
         self.watchdog = Watchdog(transport, counter) if transport else None
         self.someone_paused = False  # whether the last round let a rank stop answering without the others
         self.closed = False
+        self.has_served = False  # whether a round has found ranks doing different things
         self._pid = os.getpid()
         self._round = 0
 
@@ -212,6 +213,7 @@ class Rounds:
             )
             reply, objection = self._follow_up(transport, request, posts, decision)
             doings = transport.share(stacks.doing(request.what)) if Verdict.FAIL in verdicts else []
+        self.has_served = self.has_served or served is not None
         if served is not None and self.watchdog:
             self.watchdog.note_progress()
         if objection:

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from ds_peft_patch import activity
 from ds_peft_patch.ranks.stacks import is_bystander
 from ds_peft_patch.saving import staging, streaming
 from ds_peft_patch.weights import gather, transfer
@@ -47,6 +48,7 @@ class Save:
                 if aside and chosen:
                     self._write_into(aside, target)
                     staging.publish(aside, target)
+                    activity.count("adapters saved whole" if self.state is None else "models saved whole")
         return None
 
     def _write_into(self, folder: Path, target: Path) -> None:
@@ -58,7 +60,9 @@ class Save:
             streaming.write_model(self.state, str(folder), self.part_size, self.write)
 
     def _write_at_once(self, path: str) -> None:
-        self.write(path, None if self.state is None else gather.whole_state(self.state, _WHAT, "cpu"))
+        self.write(
+            path, None if self.state is None else gather.whole_state(self.state, _WHAT, "cpu", shows_progress=True)
+        )
 
 
 @contextmanager

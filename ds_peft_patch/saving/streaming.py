@@ -17,6 +17,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from ds_peft_patch import activity
 from ds_peft_patch.weights import gather
 from ds_peft_patch.weights.finding import sharded
 from ds_peft_patch.weights.gather import StateDict
@@ -30,9 +31,10 @@ def write_model(
 ) -> None:
     """`state` may hold partitioned parameters. `save(folder, state)` is the library's."""
     files: list[Path] = []
-    for number, keys in enumerate(_parts(state, _bytes(max_shard_size))):
-        part = Path(folder, f".part{number}")
-        save(str(part), gather.whole_state({key: state[key] for key in keys}, "saving the model", "cpu"))
+    parts, what = list(_parts(state, _bytes(max_shard_size))), "saving the model"
+    for number, keys in enumerate(activity.progress(what, "file", parts) if len(parts) > 1 else parts):
+        part, entries = Path(folder, f".part{number}"), {key: state[key] for key in keys}
+        save(str(part), gather.whole_state(entries, what, "cpu", shows_progress=len(parts) == 1))
         for path in sorted(part.iterdir()):
             if _WEIGHTS.fullmatch(path.name):
                 files.append(path)

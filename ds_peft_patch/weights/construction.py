@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+import torch.distributed as dist
 from torch import nn
 
 if TYPE_CHECKING:
@@ -17,6 +18,11 @@ def active_init() -> Init | None:
     """The `zero.Init` that is partitioning new modules now, if any."""
     init = getattr(sys.modules.get("deepspeed.runtime.zero.partition_parameters"), "top_level_context", None)
     return init if init and init.patched else None
+
+
+def group_for_new_weights() -> dist.ProcessGroup:
+    init = active_init()
+    return (init and init.ds_process_group) or dist.group.WORLD
 
 
 @contextmanager

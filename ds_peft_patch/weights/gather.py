@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ds_peft_patch.errors import UnsupportedError
+from ds_peft_patch import activity
+from ds_peft_patch.errors import UnsupportedError, logger
 from ds_peft_patch.ranks.channel import Channel
 from ds_peft_patch.ranks.rounds import Reply
-from ds_peft_patch.ranks.stacks import in_backward, is_bystander
+from ds_peft_patch.ranks.stacks import doing, in_backward, is_bystander
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import transfer
 from ds_peft_patch.weights.alias import Alias, source_of
@@ -27,6 +29,9 @@ def request(
 ) -> Reply:
     """Ask for `weights`. If all ranks agree on them and on `method`, the caller must now gather by that method."""
     ids = sorted(weight.id for weight in weights)
+    if logger.isEnabledFor(logging.DEBUG):
+        size = f"{len(ids)} weight(s), {sum(weight.nbytes for weight in weights):,} bytes"
+        logger.debug("ds_peft_patch: rank %s gathers %s: %s", runtime.rank, size, doing(what))
     # Serving the rank that is furthest behind lets it catch up. Backward runs from the last weight to the first.
     order = (1 << 40) - ids[-1] if in_backward() else ids[0]
     return channel.read(what, method, ids, order=order, amount=amount, patient=patient)
@@ -125,12 +130,15 @@ def with_parameters(model: nn.Module, given: Mapping[str, object] | None) -> Sta
     return {**given, **{key: own[key] for key in empty if sharded(own.get(key))}, **aliased}
 
 
-def whole_state(state: Mapping[str, object], what: str, device: torch.device | str | None = None) -> StateDict:
+def whole_state(
+    state: Mapping[str, object], what: str, device: torch.device | str | None = None, *, shows_progress: bool = False
+) -> StateDict:
     """A `keep_vars` state dict with whole, detached tensors. Tied entries stay one tensor."""
     whole: dict[int, Tensor] = {}
     refuse_tensor_parallel(weights := sharded_among(state.values()), what)
     with pinned(weights, what):
-        for batch in transfer.batches((weight, weight.nbytes) for weight in weights):
+        batches = list(transfer.batches((weight, weight.nbytes) for weight in weights))
+        for batch in activity.progress(what, "batch", batches) if shows_progress else batches:
             whole |= {id(w.param): value.to(device) for w, value in zip(batch, read(batch, what), strict=True)}
     for value in state.values():
         if isinstance(value, Tensor) and id(value) not in whole:

@@ -28,7 +28,11 @@ _Bundle = list[tuple[Servable, Tensor]]  # weights that travel in one buffer, ea
 
 
 def channel_of(weight: ShardedParam) -> Channel:
-    return groups.channel_for(weight.group, _ShardServer)
+    return channel_for(weight.group)
+
+
+def channel_for(group: dist.ProcessGroup) -> Channel:
+    return groups.channel_for(group, _ShardServer)
 
 
 def by_channel(weights: Iterable[ShardedParam]) -> dict[Channel, list[ShardedParam]]:

@@ -9,8 +9,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TypedDict
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from ds_peft_patch import activity
 from ds_peft_patch.errors import PeerError, RankMismatchError, UnsupportedError, describe
 from ds_peft_patch.ranks.channel import Channel
 from ds_peft_patch.ranks.protocol import Writing, digest
@@ -147,16 +149,17 @@ def editing(
     agreed: bool | None = None,
     likely: bool = True,
     optional: bool = False,
+    requantizes: bool = False,
 ) -> Iterator[None]:
     """Hold `weights` whole, and store what the block changes unless it raises on any rank.
 
     Where ranks change a weight differently, the lowest rank that changed it wins. `agreed` passes on an earlier
     `agree`. With `likely=False` the other ranks are needed only if something does change, and with `optional`
-    a rank that is on its own then keeps the change to its gathered copy.
+    a rank that is on its own then keeps the change to its gathered copy. A block that `requantizes` renews the scales.
     """
     weights = unstored(weights)
     if likely:
-        refuse_quantized(weights, what)
+        refuse_quantized([] if requantizes else weights, what)
         agreed = agree(weights, what) if agreed is None else agreed
     optional = optional or all(weight.gathered_by_user for weight in weights)
     # With one rank DeepSpeed's gathered copy is the shard itself, so the block always gets a copy of its own.
@@ -199,6 +202,7 @@ def partition_and_serve(call: Call[None], param: nn.Parameter) -> None:
     runtime.trainer = threading.get_ident()
     call()
     note_write()
+    activity.announce(dist.get_rank(), dist.get_world_size())
     for weight in sharded_among([param]):
         transfer.serve_from_now_on(weight)
 

@@ -173,15 +173,25 @@ def test_multihead_attention_is_refused_before_anything_changes(job):
 
 
 @pytest.mark.zero3(world_size=2)
-def test_quantized_shards_are_refused_by_name(job):
-    bnb = pytest.importorskip("bitsandbytes")
-    base = nn.Sequential(bnb.nn.Linear4bit(64, 64, bias=False, quant_storage=torch.bfloat16, quant_type="nf4"))
-    base.is_loaded_in_4bit = True
-    model = tiny.lora(base.to(tiny.device()), ["0"])
-    deepspeed.zero.Init(module=model, config_dict_or_path=job.configure(bf16=True).config)
+@pytest.mark.parametrize("inside_a_gather", [False, True])
+def test_4_bit_base_merges_and_unmerges(job, inside_a_gather):
+    def build():
+        torch.manual_seed(0)
+        base = nn.Sequential(bnb.nn.Linear4bit(64, 64, bias=False, quant_storage=torch.float32, quant_type="nf4"))
+        base.is_loaded_in_4bit = True
+        return tiny.lora(base.to(tiny.device()), ["0"])
+
+    bnb, x = pytest.importorskip("bitsandbytes"), tiny.noise(2, 64)
+    plain, model = build(), job.partition(build())
+    for verb in ("merge_adapter", "unmerge_adapter", "merge_and_unload"):
+        with deepspeed.zero.GatheredParameters(list(model.parameters()), enabled=inside_a_gather):
+            getattr(model, verb)()
+        getattr(plain, verb)()
+        same(model(x), plain(x), 0)
+        assert all(hasattr(param, "ds_id") for param in model.parameters())
+        assert not gathered_names(model)
     with pytest.raises(ds_peft_patch.UnsupportedError, match=r"quantized \(bitsandbytes Params4bit\)"):
-        model.merge_and_unload()
-    assert not model.base_model.model[0].merged
+        model.base_model.model[0].weight.data.zero_()
 
 
 @pytest.mark.zero3(world_size=2)

@@ -92,3 +92,17 @@ def test_one_rank_saves_a_full_fine_tuning(job):
     if job.rank == 0:
         trainer.save_model(job.folder / "final")
         same(saved(job.folder / "final"), want, 0)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_evaluation_before_training(job):
+    scheduler = {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto", "warmup_max_lr": 0.1}}
+    load, results = loader(job, tiny.lora), []
+    for evaluates in (False, True):
+        config = copy.deepcopy(job.config) | {"scheduler": copy.deepcopy(scheduler)}
+        trainer = tiny.trainer(load, job.folder / "out", config, max_steps=4, learning_rate=0.1, label_names=["labels"])
+        before = trainer.evaluate(trainer.train_dataset[:2])["eval_loss"] if evaluates else None
+        trainer.train()
+        results.append(weights(trainer.model))
+    same(*results)
+    assert trainer.evaluate(trainer.train_dataset[:2])["eval_loss"] < before

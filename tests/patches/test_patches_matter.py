@@ -10,9 +10,9 @@ import pytest
 import tiny
 from adapters import test_merge, test_tuners
 from architectures import test_architectures
-from engine import test_blocks, test_launchers, test_lockstep
+from engine import test_blocks, test_changes, test_launchers, test_lockstep
 from harness import Job
-from libraries import test_trainer
+from libraries import test_pretrained, test_trainer
 from runner import test_embedding, test_engineless
 from saving import test_saving
 from weights import test_gathered, test_loading
@@ -47,6 +47,16 @@ WITNESSES = {
     "block_fetch": Witness(
         test_blocks.test_model_that_fits_is_gathered_once_for_a_step_or_for_all_tokens, [], r"assert \[\] =="
     ),
+    "requires_grad": Witness(
+        test_changes.test_layers_that_are_frozen_during_the_run_stay_as_they_are, ["momentum", [[0], [1]]], DIFFERENT
+    ),
+    "list_arguments": Witness(
+        test_changes.test_module_writes_into_a_list_that_it_is_given, [], r"assert \(1, \[0\]\) =="
+    ),
+    "from_pretrained": Witness(
+        test_pretrained.test_ranks_that_load_without_the_others_get_a_whole_model, [], "in _zero_init_param"
+    ),
+    "trainer_evaluate": Witness(test_trainer.test_evaluation_before_training, [], r"trainer\.train\(\)"),
     "serve_peers": Witness(test_saving.test_one_rank_saves_a_merged_model, ["destroying the group"], "in exchange"),
     "true_weights": Witness(test_loading.test_cast_and_count, [], "assert 0 == 22496"),
     "load_state_dict": Witness(test_loading.test_load_state_dict, [], WHOLE),
@@ -69,7 +79,7 @@ WITNESSES = {
     ),
     "single_rank": Witness(test_launchers.test_trainer_without_a_launcher, [], "No module named 'mpi4py'"),
 }
-HANGS = {"generate", "serve_peers"}
+HANGS = {"generate", "from_pretrained", "serve_peers"}
 RETIRED = {"num_parameters", "easyanimate"}  # true_weights does their work
 NEEDED_HERE = {
     "gather_wait": tiny.older(deepspeed, "0.17"),

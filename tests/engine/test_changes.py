@@ -1,0 +1,82 @@
+"""What a program changes while an engine runs it."""
+
+import deepspeed
+import pytest
+import tiny
+import torch
+from torch import nn
+
+import ds_peft_patch
+
+OPTIMIZERS = {
+    "momentum": lambda params: torch.optim.SGD(params, lr=0.05, momentum=0.9, weight_decay=0.1),
+    "AdamW": lambda params: torch.optim.AdamW(params, lr=0.01, weight_decay=0.1, eps=1e-3),
+}
+
+
+def train(job, optimizer, schedule, at_start=(0, 1, 2)):
+    def choose(model, trained):
+        for index, layer in enumerate(model):
+            layer.requires_grad_(index in trained)
+
+    plain, model = job.module_pair(lambda: nn.Sequential(*(nn.Linear(5, 5) for _ in range(3))))
+    reference, inner = (OPTIMIZERS[optimizer](each.parameters()) for each in (plain, model))
+    choose(model, at_start)
+    engine = deepspeed.initialize(model=model, optimizer=inner, config=job.config)[0]
+    for step, trained in enumerate(schedule):
+        for each in (plain, model):
+            choose(each, trained)
+        for rank in range(job.world):
+            (plain(tiny.noise(2, 5, seed=9 * step + rank)).square().mean() / job.world).backward()
+        reference.step()
+        reference.zero_grad()
+        engine.backward(engine(tiny.noise(2, 5, seed=9 * step + job.rank)).square().mean())
+        engine.step()
+    job.same_weights(model, plain)
+
+
+@pytest.mark.zero3(world_size=3)
+@pytest.mark.parametrize(
+    ("optimizer", "schedule"), [("momentum", [[0], [1, 2], [0, 2], [1]]), ("AdamW", [[0, 1, 2], [0, 2], [2], [2]])]
+)
+def test_layers_that_are_frozen_during_the_run_stay_as_they_are(job, optimizer, schedule):
+    train(job.configure(threshold=10), optimizer, schedule)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_unfreezing_that_deepspeed_cannot_follow_is_refused(job):
+    with pytest.raises(ds_peft_patch.UnsupportedError, match=r"1\.weight was frozen at deepspeed\.initialize"):
+        train(job, "momentum", [[0], [1]], at_start=[0])
+    with pytest.raises(ds_peft_patch.UnsupportedError, match=r"1\.weight has been frozen for some steps"):
+        train(job, "AdamW", [[0], [1]])
+
+
+class Causal(nn.Linear):
+    def forward(self, x, cache, nested):
+        cache.append(super().forward(x + cache[-1]))
+        nested[0][0] += 1
+        return cache[-1]
+
+
+class Clip(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = Causal(5, 5)
+
+    def forward(self, frames):
+        cache, calls = [first := frames[0]], [0]
+        total = sum(self.layer(frame, cache, (calls,)).square().mean() for frame in frames)
+        assert (len(cache), calls) == (4, [3])
+        assert cache[0] is first
+        return total
+
+
+@pytest.mark.zero3(world_size=2)
+def test_module_writes_into_a_list_that_it_is_given(job):
+    def loss(model, step, rank):
+        return model(tiny.noise(3, 5, seed=9 * step + rank))
+
+    plain, model = job.module_pair(Clip)
+    job.train_plain(plain, loss, 3)
+    job.train(job.engine(model), loss, 3)
+    job.same_weights(model, plain)

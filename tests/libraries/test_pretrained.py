@@ -1,0 +1,62 @@
+import deepspeed
+import pytest
+import tiny
+import torch
+import torch.distributed as dist
+from harness import gathered_names, same, weights
+from torch import nn
+
+import ds_peft_patch
+
+
+def is_whole(model):
+    return not any(hasattr(param, "ds_id") for param in model.parameters())
+
+
+@pytest.mark.zero3(world_size=3)
+def test_ranks_that_load_without_the_others_get_a_whole_model(job):
+    plain, _ = job.pair()
+    options = {"input_ids": tiny.ids(), "max_new_tokens": 2, "do_sample": False}
+    want = plain.generate(**options)
+    with job.zero3():
+        for loaders in ([0], [1, 2]):
+            if job.rank in loaders:
+                model = type(plain).from_pretrained(job.folder / "base").to(tiny.device())
+                assert is_whole(model)
+                assert is_whole(tiny.tf.AutoModel.from_config(plain.config))
+                same(model.generate(**options), want, 0)
+            dist.barrier()
+        assert not is_whole(type(plain).from_pretrained(job.folder / "base"))
+
+
+@pytest.mark.zero3(world_size=2)
+@pytest.mark.parametrize("build", [tiny.llama, tiny.mixtral, tiny.gpt2])
+def test_loading_inside_a_plain_init(job, build):
+    plain = job.plain(type(model := build()), job.save(model))
+    with deepspeed.zero.Init(config_dict_or_path=job.config):
+        model = type(plain).from_pretrained(job.folder / "base")
+    assert not is_whole(model)
+    assert not gathered_names(model)
+    job.same_weights(model, plain)
+    same(model(tiny.ids()).logits, plain(tiny.ids()).logits)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_other_number_of_labels(job):
+    plain = job.plain(type(model := tiny.classifier(num_labels=3)), job.save(model))
+    with job.zero3():
+        model = type(plain).from_pretrained(job.folder / "base", num_labels=50, ignore_mismatched_sizes=True)
+    job.same_weights(model.model, plain.model)
+    assert weights(model)["score.weight"].std().item() == pytest.approx(plain.config.initializer_range, rel=0.1)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_unpartitioned(job):
+    plain, _ = job.pair()
+    with job.zero3(), deepspeed.zero.Init(config_dict_or_path=job.config):
+        with ds_peft_patch.unpartitioned():
+            models = [type(plain).from_pretrained(job.folder / "base"), nn.Linear(3, 3)]
+        assert not is_whole(nn.Linear(3, 3))
+    assert all(map(is_whole, models))
+    same(models[0].state_dict(), plain.state_dict(), 0)
+    assert models[1].weight.dtype == torch.float32
