@@ -28,7 +28,9 @@ def _parser() -> argparse.ArgumentParser:
     doctor = add(
         "doctor", "Show versions, the state of each patch, and the settings in a config that will cause trouble."
     )
-    doctor.add_argument("config", nargs="?", type=Path, metavar="CONFIG", help="a DeepSpeed or accelerate config file")
+    doctor.add_argument(
+        "config", nargs="?", type=Path, metavar="CONFIG", help="a DeepSpeed, accelerate or training config"
+    )
 
     check = add("check", "Tell whether a saved adapter or model is sound. Runs no code from the files.")
     check.add_argument("path", type=Path, metavar="PATH", help="the folder, or a weights file")
@@ -39,13 +41,13 @@ def _parser() -> argparse.ArgumentParser:
 
     recover = add(
         "recover",
-        "Rebuild an adapter from a ZeRO-3 checkpoint. Checkpoints are pickles: use only one that you trust.",
+        "Rebuild an adapter or a model from a ZeRO-3 checkpoint. Checkpoints are pickles: use only one that you trust.",
     )
     recover.add_argument(
-        "checkpoint", type=Path, metavar="CHECKPOINT", help="the folder with `latest`, or a global_step folder"
+        "checkpoint", type=Path, metavar="CHECKPOINT", help="Trainer's output folder, or a checkpoint in it"
     )
     recover.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
-    recover.add_argument("--config", type=Path, help="adapter_config.json, if it is not beside the checkpoint")
+    recover.add_argument("--config", type=Path, help="adapter_config.json or config.json, if it is elsewhere")
     recover.add_argument("--adapter", default="default", help="the adapter's name in the model (default: default)")
     return parser
 

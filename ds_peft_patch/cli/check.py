@@ -12,23 +12,19 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from ds_peft_patch.cli import layouts
+from ds_peft_patch.cli import factors, layouts
 from ds_peft_patch.cli.report import Finding, InputError, has_errors, libraries_silenced, one_line
 from ds_peft_patch.cli.weight_files import Weights, open_weights, read_json
 
 # Tensors that start as a constant, so that a new adapter changes nothing.
 _STARTS_AT = {
-    0: re.compile(r"lora_B|lora_embedding_A|vera_lambda_b|hada_w2_b|lokr_w1$|oft_[rR]|(bone|miss)_block|adaption_gate"),
+    0: re.compile(
+        r"lora_B|lora\w*[._]up\b|lora_embedding_A|vera_lambda_b|hada_w2_b|lokr_w1$|oft_[rR]|(bone|miss)_block"
+        r"|adaption_gate"
+    ),
     1: re.compile(r"ia3_l"),
 }
 _ADALORA_STARTS_AT = {0: re.compile(r"lora_E")}
-_PARTNERS = {
-    "lora_A": "lora_B",
-    "lora_B": "lora_A",
-    "lora_embedding_A": "lora_embedding_B",
-    "lora_embedding_B": "lora_embedding_A",
-}
-_FACTOR = re.compile(r"(.*)\.(lora_(?:embedding_)?[AB])(\.weight|)")
 
 
 def run(path: Path, base: str | None, as_json: bool) -> int:
@@ -55,18 +51,25 @@ def examine(weights: Weights, base: Path | None) -> list[Finding]:
     empty = [name for name, shape in weights.shapes.items() if not all(shape)]
     findings += [Finding("error", name, "empty: a ZeRO-3 placeholder was saved") for name in empty]
     config_file = weights.folder / "adapter_config.json"
-    is_adapter = next(iter(weights.files.values())).name.startswith("adapter_") or any(
-        map(_FACTOR.fullmatch, weights.shapes)
-    )
-    config = read_json(config_file) if is_adapter and config_file.is_file() else {}
+    is_pefts = next(iter(weights.files.values())).name.startswith("adapter_")
+    is_adapter, asked, skipped = is_pefts or factors.are_in(weights), base is not None, ""
+    is_pefts = is_pefts or (is_adapter and all(name.startswith("base_model.") for name in weights.shapes))
+    config = read_json(config_file) if is_pefts and config_file.is_file() else {}
+    if is_pefts and not config_file.is_file():
+        findings.append(Finding("error", config_file.name, "missing, so PEFT cannot load this adapter"))
     if is_adapter:
-        if not config_file.is_file():
-            findings.append(Finding("error", config_file.name, "missing, so PEFT cannot load this adapter"))
-        findings += _factors(weights, config, empty)
+        findings += factors.against_each_other(weights, config, empty)
         base = base or _locate_quietly(config.get("base_model_name_or_path"))
-    if not weights.damage:
-        findings += _against_layout(weights, config if is_adapter else None, base, {f.subject for f in findings})
+    try:
+        known = {finding.subject for finding in findings}
+        found = () if weights.damage else _against_layout(weights, config if is_adapter else None, base)
+        findings += [finding for finding in found if finding.subject not in known]
+    except Exception as error:  # Any library, on any config.
+        skipped = f"names and shapes were not compared with the architecture: {one_line(error)}"
+        findings.append(Finding("note", "layout", skipped))
     findings += _values(weights, config if is_adapter else None)
+    if asked and is_adapter and skipped and not has_errors(findings):
+        raise InputError(f"no verdict: the values are in order, but {skipped}")
     if base and not is_adapter:
         findings += _against_base(weights, open_weights(base))
     return findings
@@ -90,48 +93,26 @@ def _locate_quietly(model: object) -> Path | None:
         return None
 
 
-def _factors(weights: Weights, config: dict[str, Any], empty: list[str]) -> Iterator[Finding]:
-    for name, shape in weights.shapes.items():
-        if not (match := _FACTOR.fullmatch(name)) or name in empty:
-            continue
-        partner = f"{match[1]}.{_PARTNERS[match[2]]}{match[3]}"
-        if partner not in weights.shapes:
-            yield Finding("error", partner, "missing" if not weights.damage else "missing, or in a damaged file")
-        elif len(shape) < 2:
-            yield Finding("error", name, f"shape {shape}: a flat shard was saved")
-        elif match[2].endswith("A") and len(other := weights.shapes[partner]) > 1:
-            # Ranks vary with patterns and pruning, experts are stacked, and convolutions may be grouped.
-            fixed = config.get("peft_type") == "LORA" and not (
-                config.get("rank_pattern") or config.get("target_parameters")
-            )
-            if len(shape) == 2 and shape[0] != other[1]:
-                yield Finding("error", name, f"shape {shape} does not fit {partner}, shape {other}")
-            elif fixed and shape[0] != config.get("r"):
-                yield Finding("error", name, f"shape {shape}, but the config has r={config.get('r')}")
-
-
-def _against_layout(
-    weights: Weights, adapter: dict[str, Any] | None, base: Path | None, known: set[str]
-) -> Iterator[Finding]:
-    try:
-        if adapter is not None and base is None:
-            raise ValueError("the base model is not at hand; give --base")
-        options = (
-            layouts.of_model(weights.folder) if adapter is None or base is None else layouts.of_adapter(adapter, base)
-        )
-    except Exception as error:  # Any library, on any config.
-        yield Finding("note", "layout", f"names and shapes were not compared with the architecture: {one_line(error)}")
+def _against_layout(weights: Weights, adapter: dict[str, Any] | None, base: Path | None) -> Iterator[Finding]:
+    if adapter is None:
+        options = layouts.of_model(weights.folder)
+    elif base is None:
+        raise ValueError("the base model is not at hand; give --base")
+    elif not adapter:
+        yield from factors.against_base(weights, base)
         return
+    else:
+        options = layouts.of_adapter(adapter, base)
     layout = max(options, key=lambda option: option.overlap(weights.shapes))
     pruned = adapter is not None and adapter.get("peft_type") == "ADALORA"
     for name, want in layout.shapes.items():
-        if name in known:
-            continue
         if name not in weights.shapes:
             if name not in layout.optional:
                 yield Finding("error", name, "missing")
         elif want and not pruned and weights.shapes[name] != want:
             yield Finding("error", name, f"shape {weights.shapes[name]}, expected {want}")
+    if adapter and (extra := [name for name in weights.shapes if name not in layout.shapes and ".lora_" in name]):
+        yield Finding("error", extra[0], f"the base has no place for it, or for {len(extra) - 1} more such tensors")
 
 
 def _values(weights: Weights, adapter: dict[str, Any] | None) -> Iterator[Finding]:

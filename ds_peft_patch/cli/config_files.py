@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import codecs
 import json
+import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import hjson
 import yaml
 
+from ds_peft_patch.cli import limits
+from ds_peft_patch.cli.config_rules import NO_LOCKSTEP, UNIFORM
 from ds_peft_patch.cli.report import Finding, InputError, one_line
 
 # Options of accelerate's `deepspeed_config`, and the DeepSpeed settings that it turns them into.
@@ -33,6 +37,8 @@ def read(path: Path) -> tuple[dict[str, Any] | None, list[Finding]]:
     content = _parse(path, findings)
     if "distributed_type" in content or "deepspeed_config" in content or "compute_environment" in content:
         return _from_accelerate(content, path, findings), findings
+    if "deepspeed" in content and "zero_optimization" not in content:
+        return _from_recipe(content["deepspeed"], path, findings), findings
     if _is_yaml(path):
         findings.append(Finding("error", path.name, "DeepSpeed does not read YAML", _RESAVE))
     return content, findings
@@ -45,6 +51,8 @@ def _is_yaml(path: Path) -> bool:
 def _parse(path: Path, findings: list[Finding]) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"{path} is not a file")
+    if path.stat().st_size > limits.BYTES:
+        raise InputError(f"{path} is no config: it has more than {limits.BYTES:,} bytes")
     data = path.read_bytes()
     try:
         text = data.decode("utf-8")
@@ -54,8 +62,12 @@ def _parse(path: Path, findings: list[Finding]) -> dict[str, Any]:
         problem = "it is not UTF-8, so DeepSpeed, accelerate and Trainer cannot read it"
         findings.append(Finding("error", path.name, problem, "Save it as UTF-8."))
     try:
-        content = yaml.safe_load(text) if _is_yaml(path) else _parse_json(text, path.name, findings)
-    except (ValueError, yaml.YAMLError, RecursionError, IndexError) as error:
+        if _is_yaml(path):
+            limits.enforce(yaml.compose(text, yaml.SafeLoader))
+        limits.enforce(content := yaml.safe_load(text) if _is_yaml(path) else _parse_json(text, path.name, findings))
+    except RecursionError:
+        raise InputError(f"{path} cannot be parsed: it is nested more than {limits.DEPTH} deep") from None
+    except (ValueError, yaml.YAMLError, IndexError) as error:
         raise InputError(f"{path} cannot be parsed: {one_line(error)}") from None
     if not isinstance(content, dict) or not content:
         raise InputError(f"{path} holds no settings")
@@ -87,6 +99,33 @@ def _deepspeed_reads(text: str) -> bool:
         return False
 
 
+def _named_file(name: str, key: str, level: str, path: Path, findings: list[Finding]) -> Path | None:
+    """The libraries look for it from the working directory. `level` is for one that lies elsewhere."""
+    if (file := Path(name).expanduser()).is_file():
+        return file
+    found = next((folder / file for folder in path.resolve().parents if (folder / file).is_file()), None)
+    problem = f"{name} does not exist from the working directory" + (f"; {found} was read instead" if found else "")
+    findings.append(Finding(level if found else "error", key, problem, "Give an absolute path."))
+    return found
+
+
+def _from_recipe(value: object, path: Path, findings: list[Finding]) -> dict[str, Any] | None:
+    """The `deepspeed:` of a file of training arguments, such as LLaMA-Factory's or axolotl's."""
+    if isinstance(value, dict):
+        return value
+    if not value:
+        findings.append(Finding("note", "deepspeed", "it is empty, so no weight is partitioned"))
+        return None
+    file = _named_file(str(value), "deepspeed", "warning", path, findings)
+    return _parse(file, findings) if file else None
+
+
+def _parallelism(section: object) -> Iterator[Finding]:
+    for key, size in section.items() if isinstance(section, dict) else ():
+        if re.fullmatch(r"(parallelism_config_)?(tp|sp|cp)_size", str(key)) and size not in (None, 1, "1"):
+            yield Finding("warning", f"parallelism_config.{key}", NO_LOCKSTEP, UNIFORM)
+
+
 def _from_accelerate(content: dict[str, Any], path: Path, findings: list[Finding]) -> dict[str, Any] | None:
     options = content.get("deepspeed_config") or {}
     if not isinstance(options, dict):
@@ -95,17 +134,13 @@ def _from_accelerate(content: dict[str, Any], path: Path, findings: list[Finding
         problem = f"it is {content.get('distributed_type')!r}, so accelerate does not set up DeepSpeed"
         findings.append(Finding("warning", "distributed_type", problem, "Set it to DEEPSPEED."))
         return None
+    findings += _parallelism(content.get("parallelism_config"))
     settings: dict[str, Any] = {}
     if named := options.get("deepspeed_config_file"):
         for name in [*filter(_ACCELERATE_OPTIONS.__contains__, options), *content.keys() & {"mixed_precision"}]:
             problem = "accelerate refuses it beside deepspeed_config_file"
             findings.append(Finding("error", name, problem, f"Move it into {named}."))
-        file = Path(str(named))
-        if not file.is_file():
-            problem = f"{named} does not exist; accelerate looks for it from the working directory"
-            findings.append(Finding("error", "deepspeed_config_file", problem, "Give an absolute path."))
-            file = path.parent / file
-        if not file.is_file():
+        if not (file := _named_file(str(named), "deepspeed_config_file", "error", path, findings)):
             return None
         settings = _parse(file, findings)
     else:

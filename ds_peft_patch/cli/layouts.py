@@ -17,6 +17,14 @@ import torch
 from ds_peft_patch.cli.weight_files import read_json
 
 _RISKY = re.compile(r"implementation|auto_map|kernel(s|_config)|megatron|pretrained_backbone|^backbone$|fusion_config")
+_PLAIN_STARTS = {"init_lora_weights": True, "prompt_tuning_init": "RANDOM", "tokenizer_kwargs": None}
+_HEADS = {
+    "CAUSAL_LM": "ForCausalLM",
+    "SEQ_2_SEQ_LM": "ForSeq2SeqLM",
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
 
 
 class Layout(NamedTuple):
@@ -50,22 +58,27 @@ def of_adapter(config: dict[str, Any], base: Path) -> list[Layout]:
     import peft
 
     settings: dict[str, Any] = _tame(config) | {"base_model_name_or_path": None, "inference_mode": True}
-    if settings["peft_type"] == "XLORA" or "num_virtual_tokens" in settings:
+    if settings["peft_type"] == "XLORA":
         raise ValueError("this tuner loads further files")
-    if "init_lora_weights" in settings:
-        settings["init_lora_weights"] = True  # The others compute on the weights.
-    head = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}.get(
-        settings.get("task_type", "")
-    )
-    layouts = []
-    for auto in dict.fromkeys([head, None, ""] if not head else [head]):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            adapted = peft.get_peft_model(_build(base, auto), peft.PeftConfig.from_peft_type(**settings))
-            state = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    # The other ways to start compute on the weights, or load a tokenizer.
+    settings |= {key: value for key, value in _PLAIN_STARTS.items() if key in settings}
+    layouts, failures = [], []
+    # The adapter may be for another head than the base was saved with, or for none.
+    for auto in dict.fromkeys([_HEADS.get(settings.get("task_type") or ""), None, ""]):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                model = _build(base, auto, unquantized=True)
+                adapted = peft.get_peft_model(model, peft.PeftConfig.from_peft_type(**settings))
+                state = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        except Exception as error:  # This class does not have that task.
+            failures.append(error)
+            continue
         # A head's size is not recorded with the adapter, and neither is a resized vocabulary.
-        sized_freely = {name for name in state if re.search(r"embed|wte|lm_head|score|classifier", name)}
+        sized_freely = {name for name in state if re.search(r"\..*(embed|wte|lm_head|score|classifier)", name)}
         layouts.append(Layout({n: () if n in sized_freely else tuple(t.shape) for n, t in state.items()}, set()))
+    if not layouts:
+        raise failures[0]
     return layouts
 
 
@@ -73,10 +86,10 @@ def _tame(settings: dict[str, Any]) -> dict[str, Any]:
     return {k: _tame(v) if isinstance(v, dict) else v for k, v in settings.items() if not _RISKY.search(k)}
 
 
-def _build(folder: Path, auto: str | None = None) -> torch.nn.Module:
+def _build(folder: Path, auto: str | None = None, *, unquantized: bool = False) -> torch.nn.Module:
     """`auto` picks transformers' `AutoModel<auto>` instead of the class that was saved."""
     config = _tame(read_json(folder / "config.json"))
-    if "quantization_config" in config:
+    if config.pop("quantization_config", None) and not unquantized:
         raise ValueError("the model is quantized")
     library = importlib.import_module("diffusers" if "_class_name" in config else "transformers")
     cls = getattr(library, config.get("_class_name") or config["architectures"][0])

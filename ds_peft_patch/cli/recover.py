@@ -1,4 +1,4 @@
-"""`recover`: an adapter from the ZeRO-3 shards of a run whose adapter file came out empty."""
+"""`recover`: an adapter or a model from the ZeRO-3 shards of a run whose own save came out empty."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import re
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,35 +17,80 @@ from tqdm import tqdm
 
 from ds_peft_patch.cli import check
 from ds_peft_patch.cli.report import InputError, libraries_silenced, one_line
-from ds_peft_patch.cli.weight_files import Weights, open_weights, read_json
-from ds_peft_patch.saving import staging
+from ds_peft_patch.cli.weight_files import Weights, checkpoints_in, open_weights, read_json
+from ds_peft_patch.saving import staging, streaming
+
+_FILE_SIZE = "5GB"
+_BESIDE_A_MODEL = re.compile(
+    r"(tokenizer|vocab|merges|spiece|chat_template|\w+_tokens\w*|\w+_config)\.(json|model|txt|jinja)"
+)
 
 
 def run(checkpoint: Path, out: Path, config: Path | None, adapter: str) -> int:
     step = _step_folder(checkpoint)
-    config = config or step.parent / ("" if adapter == "default" else adapter)
-    config = config / "adapter_config.json" if config.is_dir() else config
+    if not config:
+        config = step.parent / ("" if adapter == "default" else adapter)
+    if config.is_dir():
+        config /= "config.json" if _is_full_run(config) else "adapter_config.json"
     if not config.is_file():
-        raise InputError(f"{config} does not exist. Give the run's adapter_config.json with --config")
+        raise InputError(f"{config} does not exist. Give the run's adapter_config.json or config.json with --config")
     settings = read_json(config)
     if out.resolve().is_relative_to(step.parent.resolve()) or (out.exists() and (out.is_file() or any(out.iterdir()))):
         raise InputError(f"{out} must be a new or empty folder outside {step.parent}")
     print(f"Unpickling {step}. Pickles can run code, so it must be a checkpoint that you trust.", file=sys.stderr)
 
-    earlier = Weights(config.parent)
-    with contextlib.suppress(InputError):
-        if config.parent == step.parent or config.parent.parent == step.parent:
-            earlier = open_weights(config.parent)  # Its tensors are empty, but their names say what belongs in it.
-    state = _adapter_from(step, adapter, settings, earlier)
-
+    write = _model_in(step, config) if "peft_type" not in settings else _adapter_in(step, config, adapter)
     with staging.hidden_folder(out) as folder:
-        save_file(state, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-        shutil.copyfile(config, folder / "adapter_config.json")
+        write(folder)
         staging.publish(folder, out)
     return check.run(out, None, as_json=False)
 
 
+def _is_full_run(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and not (folder / "adapter_config.json").is_file()
+
+
+def _adapter_in(step: Path, config: Path, adapter: str) -> Callable[[Path], None]:
+    earlier = Weights(config.parent)
+    with contextlib.suppress(InputError):
+        if config.parent == step.parent or config.parent.parent == step.parent:
+            earlier = open_weights(config.parent)  # Its tensors are empty, but their names say what belongs in it.
+    state = _adapter_from(step, adapter, read_json(config), earlier)
+
+    def write(folder: Path) -> None:
+        save_file(state, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+        shutil.copyfile(config, folder / "adapter_config.json")
+
+    return write
+
+
+def _model_in(step: Path, config: Path) -> Callable[[Path], None]:
+    """A file's worth of weights is in memory at a time."""
+    state = {name.removeprefix("_orig_mod."): value for name, value in _read(step, frozen=True).items()}
+    if any(name.startswith("base_model.") or ".lora_" in name for name in state):
+        raise InputError(f"{step} holds an adapter. Give the run's adapter_config.json with --config")
+    stem = "diffusion_pytorch_model" if "_class_name" in read_json(config) else "model"
+
+    def write_part(folder: str, names: dict[str, Any]) -> None:
+        Path(folder).mkdir()
+        part = {name: state[name].contiguous().detach().clone() for name in tqdm(names, "rebuilding", unit="tensor")}
+        save_file(part, Path(folder, f"{stem}.safetensors"), metadata={"format": "pt"})
+
+    def write(folder: Path) -> None:
+        sizes = {name: torch.empty(()).expand(value.shape) for name, value in state.items()}
+        streaming.write_model(sizes, str(folder), _FILE_SIZE, write_part)
+        for path in filter(lambda path: _BESIDE_A_MODEL.fullmatch(path.name), config.parent.iterdir()):
+            shutil.copyfile(path, folder / path.name)
+        shutil.copyfile(config, folder / "config.json")
+
+    return write
+
+
 def _step_folder(checkpoint: Path) -> Path:
+    # A run that was killed while it saved leaves a last checkpoint without `latest`.
+    if finished := [path for path in checkpoints_in(checkpoint) if (path / "latest").is_file()]:
+        print(f"Taking {finished[-1]}, the last finished checkpoint in {checkpoint}.")
+        checkpoint = finished[-1]
     if (checkpoint / "latest").is_file():
         checkpoint /= (checkpoint / "latest").read_text().strip()
     elif len(steps := list(checkpoint.glob("global_step*"))) == 1:

@@ -1,5 +1,6 @@
 import json
 import os
+from argparse import Namespace
 
 import peft
 import pytest
@@ -129,3 +130,76 @@ def test_bad_input_gets_one_line(base, arguments, capfd, monkeypatch):
     capfd.readouterr()
     assert cli.main(["check", *arguments]) == 2
     assert len(capfd.readouterr().err.splitlines()) == 1
+
+
+TASKS = {"CAUSAL_LM": tiny.llama, "SEQ_2_SEQ_LM": tiny.t5, "SEQ_CLS": tiny.classifier, "FEATURE_EXTRACTION": tiny.bert}
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_adapter_of_any_task_that_lacks_a_layer(check, tmp_path, task):
+    (model := TASKS[task]()).save_pretrained(tmp_path / "base")
+    peft.get_peft_model(model, peft.LoraConfig(task_type=task, init_lora_weights=False)).save_pretrained(tmp_path)
+    assert check(tmp_path, "--base", tmp_path / "base") == ({}, [])
+    edit(tmp_path, lost := {name: None for name in load_file(next(tmp_path.glob("*.safetensors"))) if ".1." in name})
+    assert check(tmp_path, "--base", tmp_path / "base")[0].keys() == lost.keys()
+
+
+def test_prompt_of_another_width(check, base, tmp_path):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    peft.get_peft_model(tiny.llama(), config).save_pretrained(tmp_path)
+    assert check(tmp_path, "--base", base) == ({}, [])
+    edit(tmp_path, {"prompt_embeddings": torch.ones(3, 31)})
+    assert "expected (3, 32)" in check(tmp_path, "--base", base)[0]["prompt_embeddings"]
+
+
+def test_no_verdict_without_the_comparison_that_was_asked_for(adapter, base, capfd):
+    (base / "config.json").write_text('{"architectures": ["RemoteModel"]}')
+    assert cli.main(["check", str(adapter), "--base", str(base)]) == 2
+    output = capfd.readouterr()
+    assert "no verdict" in output.err
+    assert "sound" not in output.out
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "transformer.transformer_blocks.0.attn1.to_q.lora_{}.weight A B",
+        "transformer.transformer_blocks.0.attn1.to_q.lora.{}.weight down up",
+        "lora_unet_transformer_blocks_0_attn1_to_q.lora_{}.weight down up",
+    ],
+)
+def test_lora_files_of_diffusers_and_kohya(check, tmp_path, names):
+    pattern, *sides = names.split()
+    down, up = map(pattern.format, sides)
+    tiny.easyanimate().save_pretrained(tmp_path / "base")
+    save_file({down: torch.ones(2, 32), up: torch.ones(32, 2)}, tmp_path / "style.safetensors")
+    assert check(tmp_path, "--base", tmp_path / "base") == ({}, [])
+    edit(tmp_path, {down: torch.ones(2, 31)})
+    assert "(32, 31)" in check(tmp_path, "--base", tmp_path / "base")[0][down]
+    edit(tmp_path, {up: torch.zeros(32, 2)})
+    assert "never trained" in check(tmp_path)[0][up]
+    edit(tmp_path, {up: None})
+    assert check(tmp_path)[0] == {up: "missing"}
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_training_checkpoint(check, tmp_path, zipped):
+    others = {
+        "optimizer": {"state": {0: {"m": torch.ones(0)}}},
+        "best": torch.tensor(torch.inf),
+        "args": Namespace(a=1),
+    }
+    for index, (weight, errors) in enumerate([(torch.ones(2, 2), []), (torch.ones(0), ["weight"])]):
+        path = tmp_path / f"{index}.ckpt"
+        torch.save({"state_dict": {"weight": weight}, **others}, path, _use_new_zipfile_serialization=zipped)
+        assert list(check(path)[0]) == errors
+
+
+def test_causes_are_named(check, adapter, capfd):
+    (adapter / "adapter_model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert "Git LFS" in check(adapter)[0]["adapter_model.safetensors"]
+    for number in (9, 10):
+        (adapter.parent / f"checkpoint-{number}").mkdir()
+    for path, cause in ((adapter.parent, "checkpoint-10, checkpoint-9"), ("someone/some-lora", "name on the hub")):
+        assert cli.main(["check", str(path)]) == 2
+        assert cause in capfd.readouterr().err

@@ -90,3 +90,50 @@ def test_bad_input_gets_one_line(content, tmp_path, capfd):
         (tmp_path / "ds.json").write_text(content)
     assert cli.main(["doctor", str(tmp_path / "ds.json")]) == 2
     assert len(capfd.readouterr().err.splitlines()) == 1
+
+
+@pytest.mark.parametrize("key", ["stage3_gather_16bit_weights_on_model_save", "gather_16bit_weights_on_model_save"])
+@pytest.mark.parametrize("value", [True, "auto"])
+def test_aliases(doctor, key, value):
+    assert doctor(json.dumps({"zero_optimization": {"stage": 3, key: value}})) == {}
+
+
+def test_deprecated_and_misplaced_keys(doctor):
+    zero = {"stage": 3, "stage3_gather_fp16_weights_on_model_save": True, "gradient_clipping": 1}
+    findings = doctor(json.dumps({"zero_optimization": zero, "offload_param": {"device": "cpu"}}))
+    assert findings.pop("zero_optimization.stage3_gather_fp16_weights_on_model_save") in ("note", "error")
+    assert findings.items() >= {"zero_optimization.gradient_clipping": "error", "offload_param": "warning"}.items()
+
+
+def test_training_yaml(doctor, tmp_path):
+    doctor(CONFIG)
+    assert doctor(f"stage: sft\nbf16: true\ndeepspeed: {tmp_path / 'ds.json'}\n", "train.yaml") == FINDINGS
+    assert doctor("stage: sft\ndeepspeed: ds.json\n", "train.yaml") == FINDINGS | {"deepspeed": "warning"}
+    assert doctor("stage: sft\ndeepspeed: absent.json\n", "train.yaml") == {"deepspeed": "error"}
+    assert doctor(f"deepspeed: {json.dumps(json.loads(CONFIG))}", "train.yaml") == FINDINGS
+
+
+def test_parallelism_config(doctor):
+    text = "distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 3, zero3_save_16bit_model: true}\n"
+    text += "parallelism_config: {parallelism_config_sp_size: 4, parallelism_config_tp_size: 1}"
+    assert doctor(text, "accelerate.yaml") == {"parallelism_config.parallelism_config_sp_size": "warning"}
+
+
+BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{n}: &a{n} {{<<: [{f'*a{n - 1}, ' * 9}]}}\n" for n in range(1, 12))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.yaml", "a: &a\n  b: *a", "contains itself"),
+        ("a.yaml", BOMB, "more than 2,000"),
+        ("a.json", '{"a":' * 40 + "1" + "}" * 40, "32 deep"),
+        ("a.json", "[" * 9000, "32 deep"),
+        ("a.json", " " * 2_000_000, "1,000,000 bytes"),
+    ],
+    ids=["loop", "bomb", "deep", "deeper", "large"],
+)
+def test_limits(tmp_path, capfd, name, content, cause):
+    (tmp_path / name).write_text(content)
+    assert cli.main(["doctor", str(tmp_path / name)]) == 2
+    assert cause in capfd.readouterr().err

@@ -7,6 +7,7 @@ from harness import same, saved
 
 import ds_peft_patch
 from ds_peft_patch import cli
+from ds_peft_patch.cli import recover
 
 ADAPTERS = {
     "LoRA": lambda: peft.LoraConfig(target_modules=["q_proj"], bias="all", modules_to_save=["lm_head"]),
@@ -56,3 +57,26 @@ def test_bad_input_gets_a_line_and_no_traceback(tmp_path, capfd):
     assert "--config" in complaint()
     peft.LoraConfig().save_pretrained(step.parent)
     assert "DeepSpeed cannot read" in complaint()
+
+
+@pytest.mark.zero3(world_size=3)
+@pytest.mark.parametrize("build", [lambda: tiny.llama(tie_word_embeddings=True), tiny.mixtral], ids=["tied", "experts"])
+def test_full_model_from_the_output_folder(job, build, monkeypatch):
+    plain, model = job.pair(build)
+    for each in (plain, model):
+        each.model.norm.requires_grad_(False)
+    engine = job.engine(model, lr=0.02)
+    for step in (9, 10):
+        job.train_plain(plain, steps=1, lr=0.02)
+        job.train(engine, steps=1)
+        engine.save_checkpoint(folder := job.folder / f"run/checkpoint-{step}")
+    dist.barrier()
+    if job.rank:
+        return
+    (job.folder / "run/checkpoint-11").mkdir()
+    (folder / "config.json").write_bytes((job.folder / "base/config.json").read_bytes())
+    (folder / "tokenizer.json").write_text("{}")
+    monkeypatch.setattr(recover, "_FILE_SIZE", "30KB")
+    assert cli.main(["recover", str(job.folder / "run"), str(job.folder / "out")]) == 0
+    job.same_weights(job.plain(type(plain), job.folder / "out"), plain)
+    assert (job.folder / "out/tokenizer.json").exists()
