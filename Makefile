@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install -qq --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench chaos matrix wheels test-gpu test-gpu-quick venv
+.PHONY: demo test lint bench chaos matrix sweep test-nvme wheels test-gpu test-gpu-quick venv
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m ds_peft_patch demo $(ARGS)
@@ -25,6 +25,12 @@ bench: venv
 
 chaos: venv
 	CHAOS_SEEDS=0-499 $(BIN)/python -m pytest tests/ranks/test_chaos.py $(ARGS)
+
+test-nvme: venv
+	NVME=1 $(BIN)/python -m pytest tests/weights/test_formats.py $(ARGS)
+
+sweep: venv
+	HF_HUB_OFFLINE=1 $(BIN)/python tests/sweep/run.py $(ARGS)
 
 matrix:
 	$(PYTHON) tests/matrix.py

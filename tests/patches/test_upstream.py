@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 
+import deepspeed
 import pytest
 import tiny
 import torch
@@ -50,10 +51,11 @@ NAMES = {
     "transformers.modeling_utils:PreTrainedModel._no_split_modules": "runner/forward.py",
     "diffusers:ModelMixin._keep_in_fp32_modules": "libraries/diffusers.py",
 }
+if not tiny.older(deepspeed, "0.20"):  # Their absence is taken for an older release.
+    NAMES["deepspeed:DeepSpeedEngine._backward_post_hook"] = "engine/gradients.py"
+    NAMES[f"{ZERO}.stage3:DeepSpeedZeroOptimizer_Stage3._fill_missing_grad_partitions"] = "engine/gradients.py"
 if not tiny.OLD_STACK:
     NAMES |= {
-        "deepspeed:DeepSpeedEngine._backward_prologue": "engine/gradients.py",
-        f"{ZERO}.stage3:DeepSpeedZeroOptimizer_Stage3._fill_missing_grad_partitions": "engine/gradients.py",
         "peft.utils.save_and_load:_filter_state_dict_for_adapter_name": "adapters/state.py",
         "peft.tuners.trainable_tokens.layer:TrainableTokensLayer._collect_token_weights": "patches/peft.py",
         "transformers.modeling_utils:revert_weight_conversion": "cli/layouts.py",

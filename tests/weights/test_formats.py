@@ -1,5 +1,7 @@
 """Shards that are not simply a slice in this rank's memory: the result is right, or the error is clear."""
 
+import os
+
 import peft
 import pytest
 import tiny
@@ -36,8 +38,8 @@ def test_second_copy_of_hpz(job, monkeypatch):
 
 @pytest.fixture(scope="session")
 def async_io():
-    if not AsyncIOBuilder().is_compatible():
-        pytest.skip("DeepSpeed's NVMe offload needs libaio's headers")
+    if not os.environ.get("NVME"):
+        pytest.skip("compiles for minutes; `make test-nvme` runs it")
     AsyncIOBuilder().load(verbose=False)
 
 
