@@ -86,12 +86,12 @@ class Blocks:
         self._fetcher.finish()
 
     @contextmanager
-    def forward(self) -> Iterator[None]:
+    def forward(self, trains: bool) -> Iterator[None]:
         """Around a forward of the model. The last blocks stay for its backward, as far as there is room."""
         self.install()
         if self._in_backward:  # That backward has failed.
             self.clear()
-        keeps = torch.is_grad_enabled() or (self._generating and self._all_fit)
+        keeps = (trains and torch.is_grad_enabled()) or (self._generating and self._all_fit)
         self._fetcher.room, self._in_forward = self._room if keeps else 0, True
         self._hook_ids = hooks.ids_of(self._offload, self._hook_ids)
         try:

@@ -52,7 +52,7 @@ def _call_impl(module: nn.Module, /, *args: object, **kwargs: object) -> object:
             stack.enter_context(hooks.bypassed(module))  # An uneven evaluation: the engine's gathers need all ranks.
             return call(module, *args, **kwargs)
         if not in_backward():
-            stack.enter_context(engine.blocks.forward())
+            stack.enter_context(engine.blocks.forward(engine.trains))
         if not getattr(module._parameters, "_in_forward", True):
             # DeepSpeed gathers what a parent reads from a child only under this flag, which a direct call leaves unset.
             tables = [part._parameters for part in modules_under([module]) if hasattr(part._parameters, "_in_forward")]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from ds_peft_patch.engine.tracking import engine_behind
@@ -36,7 +37,8 @@ def release_all(call: Call[None], offload: DeepSpeedZeRoOffload) -> None:
                     rest.append(("", weight.param))
                 elif weight.has_copy:
                     weight.release()
-            stack.enter_context(replaced(engine.root, "named_parameters", lambda recurse: rest))
+            remainder = SimpleNamespace(named_parameters=lambda recurse: rest, ds_external_parameters=list)
+            stack.enter_context(replaced(offload, "module", remainder))
         call()
 
 

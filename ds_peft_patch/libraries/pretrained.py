@@ -8,11 +8,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
-import torch.distributed as dist
-
 from ds_peft_patch import activity
+from ds_peft_patch.ranks import groups
 from ds_peft_patch.runtime import runtime
-from ds_peft_patch.weights import construction, transfer
+from ds_peft_patch.weights import construction
 from ds_peft_patch.weights.gather import StateDict
 from ds_peft_patch.wrapping import Call, T, replaced
 
@@ -36,12 +35,12 @@ def build(call: Call[T], cls: type[PreTrainedModel]) -> T:
     is_live, init = integration and integration.is_deepspeed_zero3_enabled(), construction.active_init()
     if not (is_live or init) or call.kwargs.get("quantization_config"):  # Those are partitioned by the engine.
         return call()
-    if runtime.serving and dist.is_initialized():
-        channel = transfer.channel_for(construction.group_for_new_weights())
-        if len(channel.members(f"loading {cls.__name__}", cls.__name__, patient=True)) < channel.size:
-            activity.count("models that only some ranks loaded, and got whole")
-            with unpartitioned():
-                return call()
+    # Opening a channel would need all ranks, and a checkpoint that is quantized loads without them.
+    channel = groups.open_channel(construction.group_for_new_weights()) if runtime.serving else None
+    if channel and len(channel.members(f"loading {cls.__name__}", cls.__name__, patient=True)) < channel.size:
+        activity.count("models that only some ranks loaded, and got whole")
+        with unpartitioned():
+            return call()
     if is_live or call.function.__name__ != "from_pretrained":
         return call()
     # The zero.Init that transformers now opens does nothing inside the user's.

@@ -14,8 +14,9 @@ AS_MASTER = ""  # in place of an address: this rank is on the master's host, so 
 
 def listen(master: str) -> tuple[socket.socket, str]:
     """A listening socket, and the address to give to the others."""
-    address = published = _named_interface() or _route_to(master)
-    if ipaddress.ip_address(address).is_loopback and not _named_interface() and _may_span_hosts(master):
+    route = None if (named := _named_interface()) else _route_to(master)
+    address = published = named or route or "127.0.0.1"
+    if route and ipaddress.ip_address(route).is_loopback and _may_span_hosts(master):
         address, published = "::" if socket.has_dualstack_ipv6() else "0.0.0.0", AS_MASTER
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family, backlog=4096, dualstack_ipv6=address == "::")
@@ -41,8 +42,11 @@ def _address_of(is_wanted: Callable[..., bool]) -> str | None:
     return next((address for address in usable if not address.startswith("fe80")), None)
 
 
-def _route_to(host: str) -> str:
-    family, kind, _, _, target = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM), key=lambda entry: entry[0])
+def _route_to(host: str) -> str | None:
+    try:
+        family, kind, *_, target = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM), key=lambda entry: entry[0])
+    except socket.gaierror:  # A container may not know its own name. That does for one host.
+        return None
     with socket.socket(family, kind) as probe:
         probe.connect(target)  # For a datagram socket this only picks the route.
         return probe.getsockname()[0]

@@ -33,6 +33,11 @@ def channel_for(group: dist.ProcessGroup, server: Callable[[Channel], Server]) -
     return runtime.channels[ranks]
 
 
+def open_channel(group: dist.ProcessGroup | None) -> Channel | None:
+    """The one for these ranks, if they have connected."""
+    return runtime.channels.get(tuple(dist.get_process_group_ranks(group))) if group and runtime.channels else None
+
+
 @contextlib.contextmanager
 def serving() -> Iterator[None]:
     """Have every channel answer for this rank while it is elsewhere, and stay at the exit for ranks that need it."""

@@ -28,11 +28,7 @@ _Bundle = list[tuple[Servable, Tensor]]  # weights that travel in one buffer, ea
 
 
 def channel_of(weight: ShardedParam) -> Channel:
-    return channel_for(weight.group)
-
-
-def channel_for(group: dist.ProcessGroup) -> Channel:
-    return groups.channel_for(group, _ShardServer)
+    return groups.channel_for(weight.group, _ShardServer)
 
 
 def by_channel(weights: Iterable[ShardedParam]) -> dict[Channel, list[ShardedParam]]:

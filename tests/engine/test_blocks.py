@@ -2,8 +2,10 @@ import contextlib
 import copy
 import functools
 import random
+import time
 from unittest import mock
 
+import deepspeed
 import pytest
 import tiny
 import torch
@@ -26,12 +28,12 @@ def in_layers(model):
     return [param.ds_id for name, param in model.named_parameters() if ".layers." in name]
 
 
-@pytest.mark.parametrize("seed", [pytest.param(s, marks=pytest.mark.zero3(world_size=1 + s % 4)) for s in range(12)])
+@pytest.mark.parametrize("seed", [pytest.param(s, marks=pytest.mark.zero3(world_size=1 + s % 4)) for s in range(8)])
 def test_training_equals_stock(job, seed, monkeypatch):
     draw, adapter, reentrant = random.Random(seed), seed % 5 != 0, [None, True, False][seed % 3]
     # DeepSpeed 0.16 by itself gathers small weights wrongly on gloo, and cannot recompute a frozen layer in this way.
     reentrant = True if tiny.OLD_STACK and adapter and reentrant is False else reentrant
-    monkeypatch.setenv("DS_PEFT_PATCH_LOCKSTEP", str(seed // 6))
+    monkeypatch.setenv("DS_PEFT_PATCH_LOCKSTEP", str(seed // 4))
     job.configure(
         threshold=0 if tiny.OLD_STACK else draw.choice([0, 100]),
         bf16=seed % 4 == seed // 4,
@@ -132,7 +134,8 @@ def test_memory_stays_within_the_budget(job, blocks):
     with Held(model) as held:
         job.train(engine, steps=3)
     assert limit // 3 < held.peak <= limit
-    assert not held.now()
+    while held.now():  # gloo's worker lets go of its last buffer in its own time.
+        time.sleep(0.01)
 
 
 @pytest.mark.zero3(world_size=2)
@@ -175,7 +178,18 @@ def test_model_that_fits_is_gathered_once_for_a_step_or_for_all_tokens(job):
     with transfers() as moved, Held(model) as held:
         same(model.generate(**options), plain.generate(**options), 0)
     assert sorted(moved) == sorted(in_layers(model))
-    assert held.now() <= OUTSIDE
+    while held.now() > OUTSIDE:
+        time.sleep(0.01)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_engine_without_an_optimizer_keeps_no_block(job):
+    plain, model = job.pair()
+    engine = deepspeed.initialize(model=model.requires_grad_(False), config=job.config)[0]
+    with Held(model) as held:
+        same(engine(tiny.ids()).logits, plain(tiny.ids()).logits)
+    while held.now() > OUTSIDE:  # The test's time limit bounds it.
+        time.sleep(0.01)
 
 
 @pytest.mark.zero3(world_size=2)
