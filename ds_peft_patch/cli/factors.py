@@ -34,7 +34,7 @@ def against_each_other(weights: Weights, config: dict[str, Any], empty: list[str
             if len(shape) == 2 and shape[0] != other[1]:
                 yield Finding("error", name, f"shape {shape} does not fit {partner}, shape {other}")
             elif fixed and shape[0] != config.get("r"):
-                yield Finding("error", name, f"shape {shape}, but the config has r={config.get('r')}")
+                yield Finding("error", name, f"shape {shape}, but the config has r={config.get('r')!r}")
 
 
 def against_base(weights: Weights, base: Path) -> Iterator[Finding]:

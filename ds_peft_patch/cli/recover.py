@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import re
 import shutil
 import sys
@@ -59,7 +60,7 @@ def _adapter_in(step: Path, config: Path, adapter: str) -> Callable[[Path], None
 
     def write(folder: Path) -> None:
         save_file(state, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-        shutil.copyfile(config, folder / "adapter_config.json")
+        _copy_config(config, folder / "adapter_config.json")
 
     return write
 
@@ -81,9 +82,14 @@ def _model_in(step: Path, config: Path) -> Callable[[Path], None]:
         streaming.write_model(sizes, str(folder), _FILE_SIZE, write_part)
         for path in filter(lambda path: _BESIDE_A_MODEL.fullmatch(path.name), config.parent.iterdir()):
             shutil.copyfile(path, folder / path.name)
-        shutil.copyfile(config, folder / "config.json")
+        _copy_config(config, folder / "config.json")
 
     return write
+
+
+def _copy_config(source: Path, target: Path) -> None:
+    """As plain UTF-8, the only form that the libraries load."""
+    target.write_text(json.dumps(read_json(source), indent=2) + "\n")
 
 
 def _step_folder(checkpoint: Path) -> Path:
@@ -92,7 +98,7 @@ def _step_folder(checkpoint: Path) -> Path:
         print(f"Taking {finished[-1]}, the last finished checkpoint in {checkpoint}.")
         checkpoint = finished[-1]
     if (checkpoint / "latest").is_file():
-        checkpoint /= (checkpoint / "latest").read_text().strip()
+        checkpoint /= (checkpoint / "latest").read_text("utf-8-sig").strip()
     elif len(steps := list(checkpoint.glob("global_step*"))) == 1:
         checkpoint = steps[0]
     if not any(checkpoint.glob("*_optim_states.pt")):
