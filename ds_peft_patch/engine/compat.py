@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
+import numpy
 from torch import Tensor, nn
 
 from ds_peft_patch.weights.device import compute_device
@@ -27,6 +28,18 @@ def training_biases() -> AbstractContextManager[None]:
     from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3 as Linear
 
     return nullcontext() if "setup_context" in vars(Linear) else wrapped(Linear, "apply", _add_bias_outside)
+
+
+def taking_values(call: Call[Callable[..., Tensor]]) -> Callable[..., Tensor]:
+    """zero.Init's `torch.Tensor(...)` takes a list for a shape, where torch's takes it for the values."""
+    new = call()
+
+    def construct(cls: type, *args: object, **kwargs: object) -> Tensor:
+        if len(args) != 1 or type(args[0]) not in (list, tuple, numpy.ndarray):
+            return new(cls, *args, **kwargs)
+        return new(cls, 0, **kwargs).new_tensor(args[0])
+
+    return construct
 
 
 def own_marks() -> AbstractContextManager[None]:

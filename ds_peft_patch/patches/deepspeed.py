@@ -66,6 +66,12 @@ def give_wrappers_their_own_hooks(_: ModuleType) -> AbstractContextManager[None]
     return engine.compat.own_marks()
 
 
+@names.TENSOR_VALUES.wraps("deepspeed:runtime.zero.partition_parameters.get_new_tensor_fn_for_dtype")
+def build_tensor_from_values(call: Call[Callable[..., Tensor]]) -> Callable[..., Tensor]:
+    """Inside zero.Init, `torch.Tensor([0.5])` crashes, and `torch.Tensor([2])` is two values of garbage."""
+    return engine.compat.taking_values(call)
+
+
 @names.SERVE_PEERS.wraps(f"{_INIT}._zero_init_param")
 def open_channel(call: Call[None], param: nn.Parameter) -> None:
     """Later, a rank may need the others when they are elsewhere."""

@@ -80,3 +80,18 @@ def test_module_writes_into_a_list_that_it_is_given(job):
     job.train_plain(plain, loss, 3)
     job.train(job.engine(model), loss, 3)
     job.same_weights(model, plain)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_bias_is_trained_beside_a_frozen_weight(job):
+    def loss(model, step, rank):
+        return model(tiny.noise(1, 2, 5, seed=9 * step + rank)).square().mean()
+
+    with deepspeed.zero.Init(config_dict_or_path=job.config):  # From here on, F.linear is DeepSpeed's.
+        pass
+    plain, model = job.module_pair(lambda: nn.Linear(5, 5))
+    for each in (plain, model):
+        each.weight.requires_grad_(False)
+    job.train_plain(plain, loss)
+    job.train(job.engine(model), loss)
+    job.same_weights(model, plain)

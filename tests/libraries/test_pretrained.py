@@ -51,6 +51,17 @@ def test_other_number_of_labels(job):
 
 
 @pytest.mark.zero3(world_size=2)
+def test_tensor_is_built_from_values_inside_init(job):
+    with deepspeed.zero.Init(config_dict_or_path=job.config):
+        values, shaped = (
+            [torch.Tensor([0.5]), torch.Tensor([2])],
+            [torch.Tensor(2, 3), torch.Tensor(torch.Size([2, 3]))],
+        )
+    same(values, [torch.tensor([0.5]), torch.tensor([2.0])], 0)
+    assert [tensor.shape for tensor in shaped] == [(2, 3)] * 2
+
+
+@pytest.mark.zero3(world_size=2)
 def test_unpartitioned(job):
     plain, _ = job.pair()
     with job.zero3(), deepspeed.zero.Init(config_dict_or_path=job.config):

@@ -37,8 +37,9 @@ WITNESSES = {
     "generate": Witness(test_engineless.test_generate_to_different_lengths_and_alone, [False], "_has_unfinished_seq"),
     "gather_context": Witness(test_gathered.test_nesting_in_any_order, [], r"shape \(7, 5\) into \(0,\)"),
     "gather_wait": Witness(test_gathered.test_gather_of_several_parameters_is_complete, [], DIFFERENT),
-    "linear_bias": Witness(test_tuners.test_life_cycle, ["LORA, base biases"], "local variable 'dim'"),
+    "linear_bias": Witness(test_changes.test_bias_is_trained_beside_a_frozen_weight, [], "local variable 'dim'"),
     "wrapper_hooks": Witness(test_saving.test_classification_head, [], "ds_grads_remaining"),
+    "tensor_values": Witness(test_pretrained.test_tensor_is_built_from_values_inside_init, [], r"new_empty\(\)"),
     "lockstep": Witness(
         test_lockstep.test_random_call_patterns_train_as_one_process,
         [0],

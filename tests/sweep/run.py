@@ -1,4 +1,4 @@
-"""Compares a tiny partitioned model of each of transformers' architectures with the same model unpartitioned.
+"""Compares a tiny partitioned model of each architecture with the same model unpartitioned.
 
 Arguments are groups or model types. With none, it runs all groups.
 """
@@ -16,47 +16,39 @@ import ds_peft_patch_launcher as launcher
 launcher.prepare()
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import deepspeed  # noqa: E402
+import of_diffusers  # noqa: E402
+import of_transformers  # noqa: E402
 import peft  # noqa: E402
-import shrink  # noqa: E402
 import torch  # noqa: E402
 import transformers as tf  # noqa: E402
 from harness import Job, same, saved, weights  # noqa: E402
-from transformers.models.auto import modeling_auto  # noqa: E402
 
 from pytest_ds_peft_patch.plugin import default_config  # noqa: E402
 
-GROUPS = {
-    "text": ["CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM"],
-    "vision-language": ["IMAGE_TEXT_TO_TEXT"],
-    "speech": ["CTC", "SPEECH_SEQ_2_SEQ"],
-}
+GROUPS = dict.fromkeys(["text", "vision-language", "speech"], of_transformers) | {"diffusers": of_diffusers}
 NOT_TINY, TOLERANCE = "cannot be built tiny", 2e-4
-
-
-def architectures(group):
-    tables = [getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task in reversed(GROUPS[group])]
-    return dict(sorted({kind: name for table in tables for kind, name in table.items()}.items()))
 
 
 def loss(model, step, rank):
     torch.manual_seed(0)
-    output = model(**shrink.batch_for(getattr(model, "module", model), 7 * step + rank))
-    return output.logits.float().clamp(-9, 9).square().mean()
+    library = of_diffusers if any(hasattr(module, "sweep_input") for module in model.modules()) else of_transformers
+    return library.output_of(model, 7 * step + rank).float().clamp(-9, 9).square().mean()
 
 
 def adapted(model):
     """PEFT refuses some layers of state-space models, and the plugin those of nn.MultiheadAttention."""
-    kinds, head = (torch.nn.Linear, tf.pytorch_utils.Conv1D), model.get_output_embeddings()
+    kinds, head = (torch.nn.Linear, tf.pytorch_utils.Conv1D), getattr(model, "get_output_embeddings", int)()
     names = [name for name, module in model.named_modules() if isinstance(module, kinds) and module is not head]
     torch.manual_seed(1)
     targets = [name for name in names if not name.endswith("out_proj")]
     return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)).eval()
 
 
-def reference(cls, folder):
+def reference(model, folder):
     """What the unpartitioned model gives at each stage."""
-    shrink.model_of(cls).save_pretrained(folder / "base")
-    plain = cls.from_pretrained(folder / "base")
+    model.save_pretrained(folder / "base")
+    plain = type(model).from_pretrained(folder / "base")
     want = {"loading": copy.deepcopy(plain.state_dict()), "forward": [loss(plain, 0, rank).detach() for rank in (0, 1)]}
     plain = adapted(plain)
     optimizer = torch.optim.SGD([param for param in plain.parameters() if param.requires_grad], lr=0.01)
@@ -74,7 +66,7 @@ def reference(cls, folder):
 
 def compare(cls, folder, want):
     job = Job(default_config(), folder)
-    with job.zero3():
+    with deepspeed.zero.Init(config_dict_or_path=job.config) if hasattr(cls, "sweep_input") else job.zero3():
         model = cls.from_pretrained(folder / "base")
     assert all(hasattr(param, "ds_id") for param in model.parameters()), "not partitioned"
     same(ds_peft_patch.full_state_dict(model), want["loading"], 0)
@@ -88,13 +80,13 @@ def compare(cls, folder, want):
     same(saved(folder / "our merged"), saved(folder / "merged"), TOLERANCE)
 
 
-def verdict(kind, name):
+def verdict(library, kind, name):
     with tempfile.TemporaryDirectory() as folder:
         try:
-            want = reference(cls := getattr(tf, name), Path(folder))
+            want = reference(model := library.model_of(name), Path(folder))
         except Exception as error:
             return NOT_TINY, f"{type(error).__name__}: {error}"
-        outcome = launcher.run_forked(lambda: compare(cls, Path(folder), want), 2, timeout=40)
+        outcome = launcher.run_forked(lambda: compare(type(model), Path(folder), want), 2, timeout=40)
     if outcome.ok:
         return "passes", ""
     print(kind, outcome.report(), file=sys.stderr)
@@ -107,10 +99,10 @@ def main(wanted):
     tf.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
     counts = collections.defaultdict(collections.Counter)
-    for group in GROUPS:
-        for kind, name in architectures(group).items():
+    for group, library in GROUPS.items():
+        for kind, name in library.architectures(group).items():
             if not wanted or group in wanted or kind in wanted:
-                result, reason = verdict(kind, name)
+                result, reason = verdict(library, kind, name)
                 counts[group][result] += 1
                 print(f"{group} {kind}: {result} {' '.join(reason.split())[:150]}".rstrip(), flush=True)
     for group, count in counts.items():

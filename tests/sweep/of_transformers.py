@@ -1,10 +1,16 @@
-"""A tiny model of any architecture, from its default config."""
+"""A tiny model of any of transformers' architectures, from its default config."""
 
 import re
 
 import torch
 import transformers as tf
+from transformers.models.auto import modeling_auto
 
+_TASKS = {
+    "text": ["CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM"],
+    "vision-language": ["IMAGE_TEXT_TO_TEXT"],
+    "speech": ["CTC", "SPEECH_SEQ_2_SEQ"],
+}
 _MOST = 6_000_000  # parameters
 # The first pattern that matches a setting's name gives its largest value.
 _SIZES = {
@@ -25,8 +31,14 @@ _SIZES = {
 _NEEDED = {"vocab_size": 99, "head_dim": 16, "n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
 
 
-def model_of(cls):
+def architectures(group):
+    tables = [getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task in reversed(_TASKS[group])]
+    return dict(sorted({kind: name for table in tables for kind, name in table.items()}.items()))
+
+
+def model_of(name):
     """Raises if no way of shrinking gives a model that runs. Some architectures need more layers to have every kind."""
+    cls = getattr(tf, name)
     for layers in (2, 4, 8):
         try:
             config = _shrunk(cls.config_class(), layers)
@@ -34,14 +46,18 @@ def model_of(cls):
                 if (size := sum(param.numel() for param in cls(config).parameters())) > _MOST:
                     raise ValueError(f"it still has {size:,} parameters")
             torch.manual_seed(0)
-            (model := cls(config).eval())(**batch_for(model, 0))
+            output_of(model := cls(config).eval(), 0)
             return model
         except Exception as error:
             failure = error
     raise failure
 
 
-def batch_for(model, seed):
+def output_of(model, seed):
+    return model(**_batch_for(getattr(model, "module", model), seed)).logits
+
+
+def _batch_for(model, seed):
     generator = torch.Generator().manual_seed(seed)
     ids, config, name = torch.randint(3, 25, (1, 8), generator=generator), model.config, model.main_input_name
     batch = {"decoder_input_ids": ids} if getattr(config, "is_encoder_decoder", False) else {}
