@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ds_peft_patch.engine.tracking import engine_behind
 from ds_peft_patch.weights import transfer
-from ds_peft_patch.weights.finding import modules_under, sharded_among
+from ds_peft_patch.weights.finding import modules_under, sharded_among, sharded_in
 from ds_peft_patch.wrapping import Call, T, replaced
 
 if TYPE_CHECKING:
@@ -30,9 +30,8 @@ def release_all(call: Call[None], offload: DeepSpeedZeRoOffload) -> None:
         if (engine := engine_behind(offload)) and engine.blocks.in_force:
             engine.blocks.clear()
             engine.absorb_additions()
-            tables = [module._parameters for module in modules_under([engine.root]) if module._parameters]
             in_flight, rest = {id(param) for param in engine.root.ds_inflight_param_registry}, []
-            for weight in sharded_among(param for table in tables for param in table.values()):
+            for weight in sharded_in(engine.root):
                 if not weight.in_block or weight.in_use or weight.is_open or id(weight.param) in in_flight:
                     rest.append(("", weight.param))
                 elif weight.has_copy:
