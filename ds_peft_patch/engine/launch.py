@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import socket
 import sys
 from typing import TYPE_CHECKING
 
@@ -14,6 +13,7 @@ if TYPE_CHECKING:
     from accelerate import DeepSpeedPlugin
     from transformers import TrainingArguments
 
+_ANY_PORT = "0"
 _LAUNCHER_VARIABLES = (
     "RANK", "WORLD_SIZE", "LOCAL_RANK", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMI_RANK", "PMIX_RANK",
     "MV2_COMM_WORLD_SIZE", "SLURM_JOB_ID", "SLURM_PROCID", "SLURM_NTASKS", "AZUREML_EXPERIMENT_ID", "SM_TRAINING_ENV",
@@ -27,9 +27,7 @@ def become_single_rank() -> bool:
         return False
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        os.environ.setdefault("MASTER_PORT", str(probe.getsockname()[1]))
+    os.environ.setdefault("MASTER_PORT", _ANY_PORT)
     logger.warning("ds_peft_patch: no launcher found, so DeepSpeed runs as a job of one rank.")
     return True
 
@@ -40,9 +38,14 @@ def instead_of_mpi(call: Call[None]) -> None:
 
 
 def before_training_arguments(call: Call[None], arguments: TrainingArguments) -> None:
-    if _is_zero3(arguments.deepspeed):
-        become_single_rank()
-    call()
+    """This process may only be checking the arguments, as TRL's command does, before it launches ranks on that port."""
+    if not (_is_zero3(arguments.deepspeed) and become_single_rank()):
+        return call()
+    port, os.environ["MASTER_PORT"] = os.environ["MASTER_PORT"], _ANY_PORT
+    try:
+        return call()
+    finally:
+        os.environ["MASTER_PORT"] = port
 
 
 def after_accelerate_plugin(call: Call[None], plugin: DeepSpeedPlugin) -> None:

@@ -1,19 +1,17 @@
 """Activation by variable under the real launchers, and no launcher at all."""
 
-import contextlib
 import os
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import deepspeed.comm
-import psutil
+import processes
 import pytest
 import tiny
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin
 from harness import same, saved
+from transformers import TrainingArguments
 
 from ds_peft_patch.engine import launch
 
@@ -27,18 +25,7 @@ LAUNCHERS = {
 
 
 def start(name, folder, **variables):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        program, *options = LAUNCHERS[name].format(port=probe.getsockname()[1]).split()
-    command = [str(Path(sys.executable).with_name(program)), *options, SCRIPT, str(folder)]
-    env = os.environ | {"DS_PEFT_PATCH": "1", "DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", **variables}
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        try:
-            return process.communicate(timeout=150)[0], process.returncode
-        except subprocess.TimeoutExpired:
-            for each in [*psutil.Process(process.pid).children(recursive=True), process]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    each.kill()
-            raise
+    return processes.launch([*LAUNCHERS[name].split(), SCRIPT, str(folder)], {"DS_PEFT_PATCH": "1", **variables}, 150)
 
 
 @pytest.mark.parametrize("name", LAUNCHERS)
@@ -87,6 +74,18 @@ def test_trainer_without_a_launcher(job):
         trainer.save_model()
     assert trainer.deepspeed.zero_optimization_stage() == 3
     same(saved(job.folder / "zero3"), saved(job.folder / "plain"))
+
+
+@pytest.mark.zero3(world_size=1)
+def test_training_arguments_leave_the_port_to_ranks_launched_later(job):
+    forget_launcher()
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    os.environ["MASTER_PORT"] = str(port)
+    TrainingArguments(job.folder, deepspeed=job.config)
+    assert dist.is_initialized()
+    with socket.create_server(("127.0.0.1", int(os.environ["MASTER_PORT"]))) as server:
+        assert server.getsockname()[1] == port
 
 
 @pytest.mark.zero3(world_size=1)
