@@ -17,7 +17,7 @@ _AGENTS = (
 )  # fmt: skip
 # Dynamo's guards look at the real tensor, so its tracing must too.
 _COMPILER = ("torch._dynamo.", "torch._subclasses.", "torch.fx.")
-_CONSTRUCTORS = ("wrapped_fn", "new_tensor")  # what zero.Init puts around torch's own
+_CONSTRUCTORS = ("wrapped_fn", "new_tensor", "wrapper")  # what zero.Init puts around those of tensors and of modules
 _MODES = ("__torch_function__", "__torch_dispatch__")  # of profilers and the like
 _INTO_MODEL = ("_call_impl", "_engine_run_backward")  # Below these runs the model, even if it is all torch's code.
 # Libraries' helpers that take a pointer only to see which tensors share memory.
