@@ -57,7 +57,7 @@ def casting(weights: Sequence[ShardedParam], what: str) -> Iterator[None]:
 
 def reshape(weight: ShardedParam, value: Tensor, what: str) -> None:
     """Give a weight a `value` of another shape. An engine has laid out its buffers for the old one."""
-    if weight.engine or weight.has_twins or weight.quantization or not weight.is_plain:
+    if weight.engine or weight.quantization or not weight.is_plain:
         write.refuse_other_shape({weight: value}, what)
     cut_aliases([weight], what)
     with write.writing([weight], f"{what}, to make its shape {tuple(value.shape)}"):

@@ -344,7 +344,8 @@ class ShardedParam:
 
     @property
     def has_twins(self) -> bool:
-        return len(self._twins or ()) > 1
+        """Whether its shard has ever been shared. Ranks must agree, and each collects a dead twin in its own time."""
+        return self._twins is not None
 
     def cast_shard(self) -> None:
         """Give the shard the parameter's dtype. A trained one leaves its optimizer slot until it is cast back."""
@@ -432,6 +433,8 @@ class ShardedParam:
         """Make the parameter a new weight, of any shape, with the first rank's `value`. A collective."""
         if self.interceptor is not None:
             self.interceptor.uninstall()
+        if self._twins is not None:
+            self._twins.discard(self)
         self.data = value.detach().to(self.device, memory_format=torch.contiguous_format, copy=True)
         del self.param.ds_id, self.param._zero_patch, runtime.weights[self.id]
         self.param.ds_tensor = None

@@ -1,4 +1,5 @@
 import copy
+import gc
 
 import deepspeed
 import pytest
@@ -235,3 +236,23 @@ def test_transformers_initializes_a_new_model(job):
     table = whole(model.embeddings.word_embeddings.weight).float()
     assert not table[0].any()
     assert float(table.std()) == pytest.approx(0.02, rel=0.2)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_write_after_one_rank_has_collected_a_parameter_that_shared_the_shard(job):
+    gc.disable()
+    _, layer = job.module_pair(lambda: nn.Linear(5, 3))
+    layer.weight = nn.Parameter(layer.weight.data)
+    if job.rank == 0:
+        gc.collect()
+    layer.weight.data.fill_(2)
+    same(whole(layer.weight), torch.full((3, 5), 2.0))
+
+
+@pytest.mark.zero3(world_size=2)
+def test_new_shape_ends_the_sharing_of_a_shard(job):
+    _, layer = job.module_pair(lambda: nn.Linear(5, 3))
+    other = nn.Parameter(layer.weight.data)
+    layer.weight.data = torch.ones(4, 5, device=tiny.device())
+    other.data.fill_(2)
+    same([whole(layer.weight), whole(other)], [torch.ones(4, 5), torch.full((3, 5), 2.0)])
