@@ -37,6 +37,8 @@ def _add_rows(
     flat: Tensor, start: int, width: int, left: Tensor, right: Tensor, scale: float, round_first: bool
 ) -> None:
     """`flat` is the weight from element `start` on; its first and last rows may be cut."""
+    if not width:
+        return
     head = min(-start % width, len(flat))
     rows = (len(flat) - head) // width
     pieces = [

@@ -202,3 +202,10 @@ def test_one_rank_merges_what_was_gathered_by_hand(job):
     if job.rank == 0:
         same(model.merge_and_unload().state_dict(), plain.merge_and_unload().state_dict())
     torch.distributed.barrier()
+
+
+@pytest.mark.zero3(world_size=2)
+def test_merge_passes_over_a_layer_with_no_inputs(job):
+    config = peft.LoraConfig(r=2, target_modules=["0", "1"], init_lora_weights=False)
+    plain, model = job.module_pair(lambda: peft.get_peft_model(nn.Sequential(nn.Linear(0, 3), nn.Linear(3, 3)), config))
+    job.same_weights(model.merge_and_unload(), plain.merge_and_unload())
