@@ -71,6 +71,7 @@ class Runtime:
 
         self.channels: dict[tuple[int, ...], Channel] = {}  # by set of ranks
         self.channels_by_group: dict[ProcessGroup, Channel] = {}
+        self.early_collectives = 0  # those of all ranks, entered while there was no channel
         self.serving = False  # whether channels answer for this rank while it is elsewhere
         self.exit_hook: Finalize | None = None
         self.exit_failed = False  # set by sys.exit, whose status an exit hook cannot see
@@ -133,6 +134,7 @@ class Runtime:
             channel.close()
         self.channels.clear()
         self.channels_by_group.clear()
+        self.early_collectives = 0
         self.shards.clear()
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
+import torch.distributed as dist
+
 from ds_peft_patch import activity
-from ds_peft_patch.ranks import groups
+from ds_peft_patch.ranks import early, groups
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import construction
 from ds_peft_patch.weights.gather import StateDict
@@ -21,6 +23,10 @@ if TYPE_CHECKING:
 _INTEGRATION = "transformers.integrations.deepspeed"
 
 
+class _Alone(Exception):
+    """Not all ranks are building this model."""
+
+
 @contextmanager
 def unpartitioned() -> Iterator[None]:
     with ExitStack() as stack:
@@ -29,23 +35,37 @@ def unpartitioned() -> Iterator[None]:
         yield
 
 
+def would_partition() -> bool:
+    return _is_live() or construction.active_init() is not None
+
+
 def build(call: Call[T], cls: type[PreTrainedModel]) -> T:
     """`from_pretrained` or `from_config`."""
-    integration = sys.modules.get(_INTEGRATION)
-    is_live, init = integration and integration.is_deepspeed_zero3_enabled(), construction.active_init()
-    if not (is_live or init) or call.kwargs.get("quantization_config"):  # Those are partitioned by the engine.
+    if not would_partition() or call.kwargs.get("quantization_config"):  # Those are partitioned by the engine.
         return call()
-    # Opening a channel would need all ranks, and a checkpoint that is quantized loads without them.
-    channel = groups.open_channel(construction.group_for_new_weights()) if runtime.serving else None
-    if channel and len(channel.members(f"loading {cls.__name__}", cls.__name__, patient=True)) < channel.size:
-        activity.count("models that only some ranks loaded, and got whole")
-        with unpartitioned():
-            return call()
-    if is_live or call.function.__name__ != "from_pretrained":
+    with ExitStack() as stack, suppress(_Alone):
+        if construction.active_init() or groups.open_channel(construction.group_for_new_weights()):
+            _require_all_ranks(cls)
+        else:  # A checkpoint that turns out to be quantized opens no zero.Init, and must not wait for other ranks.
+            stack.enter_context(construction.before_init(lambda: _require_all_ranks(cls)))
+        if not _is_live() and call.function.__name__ == "from_pretrained":
+            # The zero.Init that transformers now opens does nothing inside the user's.
+            stack.enter_context(_live_config(SimpleNamespace(is_zero3=lambda: True, config=None)))
         return call()
-    # The zero.Init that transformers now opens does nothing inside the user's.
-    with _live_config(SimpleNamespace(is_zero3=lambda: True, config=None)):
+    activity.count("models that only some ranks loaded, and got whole")
+    with unpartitioned():
         return call()
+
+
+def _require_all_ranks(cls: type[PreTrainedModel]) -> None:
+    if not runtime.serving:
+        return
+    if channel := groups.open_channel(group := construction.group_for_new_weights()):
+        all_come = len(channel.members(f"loading {cls.__name__}", cls.__name__, patient=True)) == channel.size
+    else:
+        all_come = bool(runtime.channels) or group is not dist.group.WORLD or early.all_come(cls.__name__)
+    if not all_come:
+        raise _Alone
 
 
 def load_what_fits(call: Call[T], model: PreTrainedModel, state: StateDict) -> T:
@@ -58,6 +78,10 @@ def load_what_fits(call: Call[T], model: PreTrainedModel, state: StateDict) -> T
         if shapes.get(key, shapes.get(f"{model.base_model_prefix}.{key}", value.shape)) != value.shape:
             del fitting[key]
     return call(state_dict=fitting)
+
+
+def _is_live() -> bool:
+    return bool((integration := sys.modules.get(_INTEGRATION)) and integration.is_deepspeed_zero3_enabled())
 
 
 def _live_config(config: object) -> AbstractContextManager[None]:

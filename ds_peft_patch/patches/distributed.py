@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ds_peft_patch import ranks, weights
+from ds_peft_patch import libraries, ranks, weights
 from ds_peft_patch.patches import names
 from ds_peft_patch.wrapping import Call
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @names.SERVE_PEERS.installs("deepspeed")
 def serve_before_collectives(_: ModuleType) -> AbstractContextManager[None]:
     """A rank that waits in a collective may hold shards that another needs before it can come."""
-    return ranks.collectives.intercepted()
+    return ranks.collectives.intercepted(libraries.pretrained.would_partition)
 
 
 @names.SERVE_PEERS.installs("deepspeed")

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+import torch.distributed as dist
 from torch.distributed import ProcessGroup, Work, distributed_c10d
 
+from ds_peft_patch.ranks import early
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.wrapping import wrapped
 
@@ -21,18 +24,45 @@ _POINT_TO_POINT = ("send", "recv", "recv_anysource", "monitored_barrier")
 
 
 @contextmanager
-def intercepted() -> Iterator[None]:
+def intercepted(may_be_awaited: Callable[[], bool]) -> Iterator[None]:
+    """`may_be_awaited` says whether another rank could be in `early.all_come`."""
     with ExitStack() as stack:
-        for methods, wrapper in ((_COLLECTIVES, _serve_first), (_POINT_TO_POINT, _uncounted)):
+        for methods, wrapper in (
+            (_COLLECTIVES, functools.partial(_serve_first, may_be_awaited)),
+            (_POINT_TO_POINT, _uncounted),
+        ):
             for method in methods:
                 if hasattr(ProcessGroup, method):
                     stack.enter_context(wrapped(ProcessGroup, method, wrapper))
+        stack.enter_context(
+            wrapped(distributed_c10d, "_new_group_with_tag", functools.partial(_counted, may_be_awaited))
+        )
         yield
 
 
-def _serve_first(original: Callable[..., Work], group: ProcessGroup, *args: object, **kwargs: object) -> Work:
+def _counted(
+    may_be_awaited: Callable[[], bool], original: Callable[..., object], *args: object, **kwargs: object
+) -> object:
+    """`new_group` waits for all ranks as a collective does, and no backend counts it."""
+    if not kwargs.get("use_local_synchronization") and dist.is_initialized():
+        if not runtime.channels:
+            early.before_collective(dist.group.WORLD, tell=may_be_awaited())
+        for channel in runtime.channels.values():
+            channel.counter.new_groups += 1
+    return original(*args, **kwargs)
+
+
+def _serve_first(
+    may_be_awaited: Callable[[], bool],
+    original: Callable[..., Work],
+    group: ProcessGroup,
+    *args: object,
+    **kwargs: object,
+) -> Work:
     """Serve the other ranks before a collective that blocks."""
-    if (channel := runtime.channels_by_group.get(group)) and (channel.in_lockstep or channel.peers_may_read):
+    if not runtime.channels and dist.is_initialized():
+        early.before_collective(group, tell=may_be_awaited())
+    elif (channel := runtime.channels_by_group.get(group)) and (channel.in_lockstep or channel.peers_may_read):
         caller = sys._getframe(2)  # Only newer releases of torch say so in the collective's options.
         if caller.f_globals is vars(distributed_c10d) and not caller.f_locals.get("async_op"):
             channel.before_collective()

@@ -18,6 +18,7 @@ class CollectiveCounter:
         self._ranks = set(ranks)
         self._counts: dict[str, int] = {}  # by name, so that a destroyed group keeps its count
         self.point_to_point = 0  # gloo numbers sends and receives too, which only some ranks take part in
+        self.new_groups = 0
 
     def covers(self, group: dist.ProcessGroup) -> bool:
         return dist.distributed_c10d._world.pg_group_ranks.get(group, {}).keys() == self._ranks
@@ -26,7 +27,7 @@ class CollectiveCounter:
         for group in list(dist.distributed_c10d._world.pg_group_ranks):
             if self.covers(group):
                 self._counts[group.group_name] = sum(map(_count, _backends(group)))
-        return sum(self._counts.values()) - self.point_to_point
+        return sum(self._counts.values()) + self.new_groups - self.point_to_point
 
 
 def _backends(group: dist.ProcessGroup) -> set[Any]:

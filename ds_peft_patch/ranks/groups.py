@@ -25,7 +25,7 @@ def channel_for(group: dist.ProcessGroup, server: Callable[[Channel], Server]) -
         return channel
     ranks = tuple(dist.get_process_group_ranks(group))
     if ranks not in runtime.channels:
-        transport = _connect(ranks, _timeout_of(group)) if len(ranks) > 1 else None
+        transport = _connect(ranks, timeout_of(group)) if len(ranks) > 1 else None
         runtime.channels[ranks] = Channel(ranks, ranks.index(dist.get_rank()), group, transport, server)
         if runtime.serving:
             _start_serving()
@@ -83,7 +83,7 @@ def _end_job() -> None:
     runtime.end_job(failed=runtime.exit_failed or raising or not dist.is_initialized())
 
 
-def _timeout_of(group: dist.ProcessGroup) -> float:
+def timeout_of(group: dist.ProcessGroup) -> float:
     """A job that has told torch to wait for hours must not be stopped by us after half of one."""
     with contextlib.suppress(AttributeError, RuntimeError):  # Not every backend has options.
         return max(group._get_backend(device).options._timeout.total_seconds() for device in group._device_types)

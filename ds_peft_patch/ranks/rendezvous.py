@@ -26,9 +26,13 @@ class CannotConnect(Exception):
     """Raised on all ranks alike."""
 
 
+class Abandoned(Exception):
+    """A rank will never come to the meeting."""
+
+
 def connect(ranks: tuple[int, ...], patience: float) -> Links:
     store = dist.distributed_c10d._get_default_store()
-    master, meeting = _master(store), _Meeting(dist.PrefixStore(f"ds_peft_patch/{hash(ranks)}", store), ranks, patience)
+    master, meeting = _master(store), Meeting(dist.PrefixStore(f"ds_peft_patch/{hash(ranks)}", store), ranks, patience)
     with contextlib.ExitStack() as undo:
         links = undo.enter_context(contextlib.closing(Links(meeting.rank, len(ranks))))
 
@@ -50,12 +54,14 @@ def _master(store: dist.Store) -> str:
     return getattr(store, "host", None) or os.environ.get("MASTER_ADDR") or socket.gethostname()
 
 
-class _Meeting:
+class Meeting:
     """The store may hold the keys of a run before a restart, and nodes count their restarts differently. So each rank
     asks under a new token, and the first rank answers every token with a nonce, which names this run's keys."""
 
-    def __init__(self, store: dist.Store, ranks: tuple[int, ...], patience: float) -> None:
-        self._store, self._ranks, self._patience = store, ranks, patience
+    def __init__(
+        self, store: dist.Store, ranks: tuple[int, ...], patience: float, in_vain: Callable[[], bool] | None = None
+    ) -> None:
+        self._store, self._ranks, self._patience, self._in_vain = store, ranks, patience, in_vain
         self.rank, self.nonce = ranks.index(dist.get_rank()), ""
         self._welcomed: set[str] = set()
 
@@ -105,13 +111,15 @@ class _Meeting:
 
     def _comes(self, key: str, seconds: float, welcomes: bool) -> bool:
         deadline, pause = time.monotonic() + seconds, 0.002
-        while welcomes:
-            if new := sorted(set(self._store.get("tokens").decode().split()) - self._welcomed):
+        while welcomes or self._in_vain:
+            if welcomes and (new := sorted(set(self._store.get("tokens").decode().split()) - self._welcomed)):
                 self._store.multi_set([f"nonce/{token}" for token in new], [self.nonce] * len(new))
                 self._welcomed.update(new)
             time.sleep(pause := min(2 * pause, 0.25))
             if (complete := self._store.check([key])) or time.monotonic() > deadline:
                 return complete
+            if self._in_vain and self._in_vain():
+                raise Abandoned
         with contextlib.suppress(RuntimeError):
             self._store.wait([key], timedelta(seconds=seconds))
             return True

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 from torch import nn
+
+from ds_peft_patch.wrapping import wrapped
 
 if TYPE_CHECKING:
     from deepspeed.runtime.zero import Init
@@ -23,6 +25,22 @@ def active_init() -> Init | None:
 def group_for_new_weights() -> dist.ProcessGroup:
     init = active_init()
     return (init and init.ds_process_group) or dist.group.WORLD
+
+
+@contextmanager
+def before_init(action: Callable[[], None]) -> Iterator[None]:
+    """Run `action` when the block first opens a `zero.Init`."""
+    from deepspeed.runtime.zero.partition_parameters import InsertPostInitMethodToModuleSubClasses
+
+    pending = [action]
+
+    def enter(original: Callable[[Init], object], init: Init) -> object:
+        if pending and init.enabled:
+            pending.pop()()
+        return original(init)
+
+    with wrapped(InsertPostInitMethodToModuleSubClasses, "__enter__", enter):
+        yield
 
 
 @contextmanager

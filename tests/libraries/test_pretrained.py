@@ -1,8 +1,11 @@
+import time
+
 import deepspeed
 import pytest
 import tiny
 import torch
 import torch.distributed as dist
+from accelerate import PartialState
 from harness import gathered_names, same, weights
 from torch import nn
 
@@ -27,6 +30,37 @@ def test_ranks_that_load_without_the_others_get_a_whole_model(job):
                 same(model.generate(**options), want, 0)
             dist.barrier()
         assert not is_whole(type(plain).from_pretrained(job.folder / "base"))
+
+
+@pytest.mark.zero3(world_size=3, timeout=40)
+@pytest.mark.parametrize("loaders", [[0], [1], [0, 2]])
+def test_ranks_load_alone_before_anything_is_partitioned(job, loaders):
+    plain = job.plain(type(model := tiny.llama()), job.save(model))
+    with job.zero3():
+        if job.rank in loaders:
+            for _ in range(2):
+                model = type(plain).from_pretrained(job.folder / "base")
+                assert is_whole(model)
+                job.same_weights(model, plain)
+        dist.barrier()
+        time.sleep(job.rank)  # A rank that is only late is waited for.
+        model = type(plain).from_pretrained(job.folder / "base")
+    assert not is_whole(model)
+    job.same_weights(model, plain)
+
+
+@pytest.mark.zero3(world_size=3, timeout=40)
+@pytest.mark.parametrize("connected", [False, True])
+def test_main_process_loads_first_and_all_train(job, connected):
+    if connected:
+        job.partition(nn.Linear(3, 3))
+    plain = tiny.lora(job.plain(type(model := tiny.llama()), job.save(model)))
+    with job.zero3():
+        with PartialState(cpu=True).main_process_first():
+            model = tiny.LlamaForCausalLM.from_pretrained(job.folder / "base")
+        job.train(job.engine(model := tiny.lora(model)))
+    job.train_plain(plain)
+    job.same_weights(model, plain)
 
 
 @pytest.mark.zero3(world_size=2)

@@ -31,7 +31,7 @@ def sockets():
 
 @on(2, 4, 8)
 def test_steps_sockets_and_store_requests(job, size):
-    requests, start, steps = collections.Counter(), rendezvous._Meeting.__init__, math.ceil(math.log2(size))
+    requests, start, steps = collections.Counter(), rendezvous.Meeting.__init__, math.ceil(math.log2(size))
 
     class Counting:
         def __init__(self, store):
@@ -43,7 +43,7 @@ def test_steps_sockets_and_store_requests(job, size):
 
     dist.barrier()
     before = sockets()
-    with mock.patch.object(rendezvous._Meeting, "__init__", lambda self, store, *a: start(self, Counting(store), *a)):
+    with mock.patch.object(rendezvous.Meeting, "__init__", lambda self, store, *a: start(self, Counting(store), *a)):
         _, model = job.module_pair(lambda: nn.Linear(3, 3))
     assert sockets() - before == 1 + 4 * steps
     assert requests.total() - requests["set"] == 15 or job.rank == 0  # The first polls until all have come.
