@@ -132,6 +132,7 @@ def intercepting() -> Iterator[None]:
         stack.callback(runtime.restore_weights)
         stack.enter_context(replaced(runtime, "intercept", Interceptor))
         stack.enter_context(replaced(nn.Parameter, "data", property(_get_data, _set_data)))
+        stack.enter_context(rebinding.refusing_aliases_as_data())
         stack.enter_context(wrapped(nn.Parameter, "__new__", _new_parameter))
         # Function.apply ends up here, also through references to it that were taken earlier.
         stack.enter_context(replaced(torch.autograd.function._SingleLevelFunction, "apply", classmethod(_apply)))

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 
@@ -9,7 +12,7 @@ from ds_peft_patch.errors import UnsupportedError
 from ds_peft_patch.tensors import shardwise, views
 from ds_peft_patch.tensors.whole import if_at_hand, plain
 from ds_peft_patch.weights import convert, copies, write
-from ds_peft_patch.weights.alias import Alias, Geometry, source_of, weight_behind
+from ds_peft_patch.weights.alias import Alias, Geometry, Intercepted, source_of, weight_behind
 from ds_peft_patch.weights.param import raw
 
 
@@ -44,6 +47,26 @@ def new_parameter(data: Tensor, requires_grad: bool) -> nn.Parameter:
         if (weight := source_of(data)) and not weight.gathered_by_user:
             return copies.derive(weight, requires_grad, "making a Parameter of a partitioned weight", share=True)
         return nn.Parameter(plain(data), requires_grad)
+
+
+@contextmanager
+def refusing_aliases_as_data() -> Iterator[None]:
+    """`ordinary.data = alias` would point at no memory, and crash the process at the next read.
+
+    The setter consults nothing of its value but this operator. The key is one that only tensor subclasses have.
+    """
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def check(tensor: Tensor, value: Tensor) -> bool:
+        if isinstance(value, Alias) and not isinstance(tensor, Intercepted):
+            raise UnsupportedError(
+                "an ordinary tensor cannot take a partitioned weight as its .data.\nclone() it first."
+            )
+        return operator.decompose(tensor, value)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(operator, check, "PythonTLSSnapshot")
+        yield
 
 
 def _rebind_alias(alias: Alias, value: Tensor, what: str) -> None:

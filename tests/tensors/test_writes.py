@@ -13,6 +13,7 @@ from diffusers.training_utils import EMAModel
 from harness import gathered_names, same, transfers, weights, whole
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.testing._internal.two_tensor import TwoTensor
 
 import ds_peft_patch
 
@@ -256,3 +257,15 @@ def test_new_shape_ends_the_sharing_of_a_shard(job):
     layer.weight.data = torch.ones(4, 5, device=tiny.device())
     other.data.fill_(2)
     same([whole(layer.weight), whole(other)], [torch.ones(4, 5), torch.full((3, 5), 2.0)])
+
+
+@pytest.mark.zero3(world_size=2)
+def test_only_a_partitioned_weight_is_refused_as_an_ordinary_tensors_data(job):
+    _, layer = job.module_pair(lambda: nn.Linear(5, 3))
+    tensor, pair = tiny.noise(2), TwoTensor(tiny.noise(2), tiny.noise(2))
+    for value in (layer.weight.data, layer.weight.detach()[0], layer.state_dict()["bias"]):
+        with pytest.raises(ds_peft_patch.UnsupportedError, match="clone"):
+            tensor.data = value
+    same(tensor, tiny.noise(2), 0)
+    pair.data = TwoTensor(tiny.noise(3), tiny.noise(3))
+    assert pair.shape == (3,)
