@@ -13,7 +13,7 @@ import torch.distributed as dist
 from ds_peft_patch import activity
 from ds_peft_patch.ranks import early, groups
 from ds_peft_patch.runtime import runtime
-from ds_peft_patch.weights import construction
+from ds_peft_patch.weights import construction, loading
 from ds_peft_patch.weights.gather import StateDict
 from ds_peft_patch.wrapping import Call, T, replaced
 
@@ -51,7 +51,10 @@ def build(call: Call[T], cls: type[PreTrainedModel]) -> T:
         if not _is_live() and call.function.__name__ == "from_pretrained":
             # The zero.Init that transformers now opens does nothing inside the user's.
             stack.enter_context(_live_config(SimpleNamespace(is_zero3=lambda: True, config=None)))
-        return call()
+        built = call()
+        if call.function.__name__ == "from_pretrained":
+            loading.spread_ordinary(built[0] if isinstance(built, tuple) else built, f"loading {cls.__name__}")
+        return built
     activity.count("models that only some ranks loaded, and got whole")
     with unpartitioned():
         return call()
@@ -78,6 +81,16 @@ def load_what_fits(call: Call[T], model: PreTrainedModel, state: StateDict) -> T
         if shapes.get(key, shapes.get(f"{model.base_model_prefix}.{key}", value.shape)) != value.shape:
             del fitting[key]
     return call(state_dict=fitting)
+
+
+def load_what_was_misnamed(call: Call[tuple[list[str], set[str]]], state: StateDict) -> tuple[list[str], set[str]]:
+    """Where a renaming leads to no weight, the ordinary loader falls back on the key as it was saved."""
+    if not getattr(call.get("load_config"), "weight_mapping", None):
+        return call()
+    errors, missing = call()
+    if found := {key: state[key] for key in sorted(missing & state.keys())}:
+        errors += call(state_dict=found, load_config=None)[0]
+    return errors, missing - found.keys()
 
 
 def _is_live() -> bool:

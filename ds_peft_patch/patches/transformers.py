@@ -54,6 +54,12 @@ def partition_if_all_ranks_do(call: Call[T], cls: type[PreTrainedModel], /) -> T
 
 
 @names.FROM_PRETRAINED.wraps("transformers.modeling_utils:_load_state_dict_into_zero3_model", optional=True)
+def load_what_was_misnamed(call: Call[tuple[list[str], set[str]]], state_dict: StateDict) -> tuple[list[str], set[str]]:
+    """It drops a weight that a renaming matches by accident, such as DeepSeek V4's last norm."""
+    return libraries.pretrained.load_what_was_misnamed(call, state_dict)
+
+
+@names.FROM_PRETRAINED.wraps("transformers.modeling_utils:_load_state_dict_into_zero3_model", optional=True)
 def load_what_fits(call: Call[T], model_to_load: PreTrainedModel, state_dict: StateDict) -> T:
     """It fails on a head of another size, even with `ignore_mismatched_sizes`."""
     return libraries.pretrained.load_what_fits(call, model_to_load, state_dict)

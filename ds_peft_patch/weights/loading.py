@@ -39,10 +39,16 @@ def from_first_rank(call: Call[T], model: nn.Module, what: str) -> T:
     """For a call that loads ordinary parameters, and finds fault with them, on the first rank only."""
     if not (weights := sharded_in(model)):
         return call()
-    channel = transfer.channel_of(weights[0])
-    with channel.join(what, weights[0].id):
+    with transfer.channel_of(weights[0]).join(what, weights[0].id):
         result = call()
-    with write.writing(weights[:1], what), channel.watched(what):
-        ordinary = [param for param in model.parameters() if not sharded(param) and not param.is_meta]
-        transfer.broadcast(ordinary, 0, channel)
+    spread_ordinary(model, what)
     return result
+
+
+def spread_ordinary(model: nn.Module, what: str) -> None:
+    """Give all ranks the first one's values of those parameters of a partitioned model that are not partitioned."""
+    ordinary = [param for param in model.parameters() if not sharded(param) and not param.is_meta]
+    if ordinary and (weights := sharded_in(model)):
+        channel = transfer.channel_of(weights[0])
+        with write.writing(weights[:1], what), channel.watched(what):
+            transfer.broadcast(ordinary, 0, channel)

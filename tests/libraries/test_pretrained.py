@@ -105,3 +105,32 @@ def test_unpartitioned(job):
     assert all(map(is_whole, models))
     same(models[0].state_dict(), plain.state_dict(), 0)
     assert models[1].weight.dtype == torch.float32
+
+
+@pytest.mark.zero3(world_size=2)
+def test_parameter_that_init_has_missed_is_loaded_on_every_rank(job):
+    """BLIP-2 gives its attention a bias once the layer is finished."""
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+    def build():
+        model = tiny.tf.Blip2VisionModel(tiny.tf.Blip2VisionConfig(**sizes, image_size=4, patch_size=2))
+        nn.init.normal_(model.encoder.layers[0].self_attn.qkv.bias)
+        return model
+
+    plain = job.plain(tiny.tf.Blip2VisionModel, job.save(build()))
+    with job.zero3():
+        model, _ = type(plain).from_pretrained(job.folder / "base", output_loading_info=True)
+    assert not is_whole(model)
+    job.same_weights(model, plain)
+
+
+@pytest.mark.skipif(tiny.tf.__version__ < "5", reason="transformers 4 renames no keys under ZeRO-3")
+@pytest.mark.zero3(world_size=2)
+def test_key_that_a_renaming_matches_by_accident(job):
+    nn.init.normal_((model := tiny.llama()).model.norm.weight)
+    options = {"key_mapping": {r"\.norm\.": ".kv_norm."}}
+    plain = type(model).from_pretrained(job.save(model), **options)
+    with job.zero3():
+        model = type(plain).from_pretrained(job.folder / "base", **options)
+    assert plain.model.norm.weight.std() > 0
+    job.same_weights(model, plain)
