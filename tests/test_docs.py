@@ -1,10 +1,12 @@
 """The code in the manual runs, and does what the manual says."""
 
+import copy
 import os
 import re
 import signal
 from pathlib import Path
 
+import peft
 import pytest
 import tiny
 import torch
@@ -53,3 +55,59 @@ def test_tasks(job):
         merged = job.plain(tiny.LlamaForCausalLM, job.folder / "merged")
     same(merged(**batch).logits, want.logits, 1e-4)
     same(merged.lm_head.weight[-1], plain.lm_head.weight.mean(0))
+
+
+@pytest.mark.zero3(world_size=2)
+def test_weights_and_patches(job, monkeypatch):
+    monkeypatch.chdir(job.folder)
+    plain, model = job.pair()
+    names = {"ds_peft_patch": ds_peft_patch, "torch": torch, "nn": torch.nn, "rank": job.rank, "model": model}
+    names |= {
+        "average": copy.deepcopy(model),
+        "engine": job.engine(model),
+        "hidden": tiny.noise(2, plain.config.hidden_size),
+    }
+    names |= {"batch": {"input_ids": tiny.ids(), "labels": tiny.ids()}, "my_kernel": lambda x, weight: x @ weight.T}
+    for snippet in [*snippets("docs/weights.md"), *snippets("docs/patches.md")]:
+        exec(snippet, names)
+    dist.barrier()
+    now = weights(model)
+    assert len(names["decayed"]) == sum(param.ndim >= 2 for param in plain.parameters())
+    assert now["lm_head.weight"][0].eq(1).all()
+    assert now["lm_head.weight"][-2:].eq(0).all()
+    same(torch.load("trained.pt"), now, 0)
+    same(torch.load("model.pt")["lm_head.weight"][1:-2], now["lm_head.weight"][1:-2], 0)
+    same(names["logits"][:, 0], names["hidden"].sum(1))
+
+
+@pytest.mark.zero3(world_size=2)
+def test_limits_of_weights_and_their_remedies(job):
+    plain, model = job.module_pair(lambda: torch.nn.Linear(3, 5))
+    p, t, want = model.weight, torch.ones(1, device=tiny.device()), plain.weight.detach()
+    assert torch.tensor(p).numel() == 0
+    same(torch.tensor(p.detach()), want, 0)
+    with pytest.raises(ds_peft_patch.UnsupportedError, match="clone"):
+        t.data = p.data
+    t.data = p.detach().clone()
+    same(t, want, 0)
+    with pytest.raises(ValueError, match="read-only"):
+        p.detach().cpu().numpy()[0] = 1
+
+
+@pytest.mark.zero3(world_size=2)
+def test_tuners(job, monkeypatch):
+    monkeypatch.chdir(job.folder)
+    plain, base = job.pair()
+    names = {"peft": peft, "base": base, "fresh_base": job.partitioned(type(plain), job.folder / "base")}
+    exec(snippets("docs/tuners.md")[0], names)
+    job.same_weights(names["merged"], peft.PeftModel.from_pretrained(plain, "adapter").merge_and_unload())
+
+
+@pytest.mark.parametrize("page", ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))])
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        target = (ROOT / page).parent / path if path else ROOT / page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
