@@ -3,11 +3,13 @@ STACK ?= new
 PYTHON ?= python3
 VENV := .venv-$(STACK)
 BIN := $(VENV)/bin
+PINS := requirements/$(STACK).txt
+PROGRAMS ?= $(basename $(notdir $(wildcard requirements/programs/*.txt)))
 # Most of the installed modules are never imported, so Python compiles each on first use, and keeps the result.
 INSTALL := $(BIN)/pip install -qq --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench chaos matrix sweep test-nvme wheels test-gpu test-gpu-quick venv
+.PHONY: demo test lint bench chaos matrix sweep programs program test-nvme wheels test-gpu test-gpu-quick venv
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m ds_peft_patch demo $(ARGS)
@@ -32,6 +34,14 @@ test-nvme: venv
 sweep: venv
 	HF_HUB_OFFLINE=1 $(BIN)/python tests/sweep/run.py $(ARGS)
 
+# Each program has a venv of its own, as their pins conflict.
+programs:
+	status=0; for name in $(PROGRAMS); do \
+	  $(MAKE) -s program STACK=$$name PINS=requirements/programs/$$name.txt || status=1; done; exit $$status
+
+program: $(VENV)/.demo
+	$(BIN)/python tests/programs/run.py $(STACK) $(ARGS)
+
 matrix:
 	$(PYTHON) tests/matrix.py
 
@@ -53,10 +63,10 @@ wheels:
 venv: $(VENV)/.test
 
 # torch goes first, as DeepSpeed's build looks for it.
-$(VENV)/.demo: setup.cfg setup.py requirements/$(STACK).txt
+$(VENV)/.demo: setup.cfg setup.py $(PINS)
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) $$(head -n 1 requirements/$(STACK).txt)
-	$(INSTALL) -r requirements/$(STACK).txt -e .
+	$(INSTALL) $$(head -n 1 $(PINS))
+	$(INSTALL) -r $(PINS) -e .
 	touch $@
 
 $(VENV)/.test: $(VENV)/.demo requirements/$(STACK)-test.txt requirements/tools.txt requirements/unsupported.txt

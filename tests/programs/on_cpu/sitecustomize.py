@@ -1,0 +1,21 @@
+"""What a Trainer under DeepSpeed needs on a machine with no GPU, with the plugin or without."""
+
+import wrapt
+
+
+@wrapt.when_imported("deepspeed.comm.torch")
+def _(module):
+    """ZeRO-3 never uses the shared-memory op, which compiles for 45 s and leaks 66 MB a rank."""
+    module.build_shm_op = lambda: None
+
+
+@wrapt.when_imported("transformers.training_args")
+def _(module):
+    @wrapt.patch_function_wrapper(module, "TrainingArguments.__post_init__")
+    def tell_deepspeed_of_the_ranks(original, arguments, args, kwargs):
+        """accelerate does this only on GPUs."""
+        original(*args, **kwargs)
+        if arguments.deepspeed and arguments.world_size > 1:
+            import deepspeed
+
+            deepspeed.init_distributed("gloo")
