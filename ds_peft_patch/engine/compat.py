@@ -17,7 +17,7 @@ _BACKWARD_MARKS = ("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt")
 
 
 def gather_completely(call: Call[None], params: Sequence[nn.Parameter]) -> None:
-    """0.16 waits only for the last transfer, which gloo may finish first, and gives all the first one's dtype."""
+    """Older releases wait only for the last transfer, which gloo may finish first, and give all the first dtype."""
     risky = compute_device().type == "cpu" or len({param.ds_tensor.dtype for param in params}) > 1
     for batch in [[param] for param in params] if risky and _waits_for_last_only(call.function) else [params]:
         call(param_list=batch)

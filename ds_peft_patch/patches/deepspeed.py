@@ -50,7 +50,7 @@ def leave_gather(call: Call[None], context: GatheredParameters, /) -> None:
 
 @names.GATHER_WAIT.wraps(f"{_INIT}._allgather_params_coalesced")
 def wait_for_every_transfer(call: Call[None], param_list: list[nn.Parameter]) -> None:
-    """0.16 returns before all have arrived."""
+    """Older releases return before all have arrived."""
     engine.compat.gather_completely(call, param_list)
 
 
