@@ -91,7 +91,7 @@ class Stack(nn.Module):
             if how == "parts from outside":
                 x = layer.second(layer.first(x)) @ layer.first.weight[:7]
             if how == "checkpointed part from outside":
-                x = checkpoint(layer.first, x, use_reentrant=tiny.OLD_STACK)[:, :7]
+                x = checkpoint(layer.first, x, use_reentrant=False)[:, :7]
             output, shift = layer(x, how)
             extra = extra + layer.hidden.square().mean() + layer.kept.mean()
             x = x if how == "output unused" else output + shift

@@ -48,8 +48,7 @@ def test_random_call_patterns_train_as_one_process(job, seed):
     routes = [
         usual if 2 < step < 7 else [draw.choices(range(5), k=draw.randint(0, 4)) for _ in usual] for step in range(30)
     ]
-    # DeepSpeed 0.16 cannot recompute a frozen layer without re-entering, with or without the plugin.
-    reentrant = [None, True, True if tiny.OLD_STACK else False][seed // 3]  # noqa: SIM210
+    reentrant = [None, True, False][seed // 3]
 
     def loss(model, step, rank):
         return model(tiny.noise(2, 7, seed=9 * step + rank).to(job.dtype), routes[step][rank], reentrant)
@@ -78,7 +77,7 @@ def test_mixed_media(job, build, batch, targets, checkpointing):
 
     plain, model = ((tiny.lora(model, targets) if targets else model).train() for model in job.pair(build))
     if checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": tiny.OLD_STACK})
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     job.train_plain(plain, loss, len(MEDIA), lr=0.02)
     job.train(job.engine(model, lr=0.02), loss, len(MEDIA))
     job.same_weights(model, plain)
