@@ -1,3 +1,4 @@
+import contextlib
 import importlib
 import os
 
@@ -10,7 +11,13 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 launcher.prepare(gpus=torch.cuda.is_available())
 pytest_plugins = ["pytester"]
 
-importlib.import_module("tiny")  # Imported before ranks are forked, so that no test pays for it.
+# Done once before ranks are forked, so that no test pays for it. Older libraries lack all but the first.
+importlib.import_module("tiny")
+with contextlib.suppress(ImportError):
+    importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+for name in ["module_inject.auto_ep_config", "module_inject.auto_ep_layer", "runtime.quantization.config"]:
+    with contextlib.suppress(ImportError):
+        importlib.import_module(f"deepspeed.{name}")
 
 
 @pytest.fixture
