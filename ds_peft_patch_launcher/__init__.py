@@ -203,6 +203,7 @@ def _run_rank(function: Callable[[], object], seat: _Seat) -> NoReturn:
     stack = os.open(folder / f"stack.{rank}", os.O_WRONLY | os.O_CREAT)
     faulthandler.enable(stack)
     faulthandler.register(signal.SIGUSR1, stack)
+    faulthandler.register(signal.SIGQUIT, os.open(folder / f"main.{rank}", os.O_WRONLY | os.O_CREAT), all_threads=False)
     try:
         _join_group(seat)
         result = {"status": "ok", "value": function()}
@@ -228,9 +229,10 @@ def _supervise(start: Callable[[_Seat], int], world_size: int, timeout: float, g
                     pids.append(start(_Seat(rank=rank, size=world_size, folder=name, port=port, listener=descriptor)))
             ended, timed_out = _await_ranks(pids, folder, timeout, grace)
             running = [rank for rank in range(world_size) if rank not in ended]
-            for rank in running:
-                os.kill(pids[rank], signal.SIGUSR1)
-            time.sleep(0.3 if running else 0)
+            for dump in (signal.SIGQUIT, signal.SIGUSR1):
+                for rank in running:
+                    os.kill(pids[rank], dump)
+                time.sleep(0.3 if running else 0)
         finally:
             for pid in pids:
                 for kill in (os.killpg, os.kill):  # The group holds whatever the rank has started.
@@ -240,7 +242,7 @@ def _supervise(start: Callable[[_Seat], int], world_size: int, timeout: float, g
         results = [ended.get(rank) or RankResult(rank, "stopped") for rank in range(world_size)]
         for result in results:
             result.output = _text(folder / f"log.{result.rank}")
-            result.details = result.details or _text(folder / f"stack.{result.rank}") or result.output[-2000:]
+            result.details = result.details or _stacks(folder, result.rank) or result.output[-2000:]
         return Outcome(results, timed_out)
 
 
@@ -260,6 +262,12 @@ def _await_ranks(pids: list[int], folder: Path, timeout: float, grace: float) ->
         if not failed and any(result.status != "ok" for result in ended.values()):
             deadline, failed = min(deadline, time.monotonic() + grace), True
     return ended, len(ended) < len(pids) and not failed
+
+
+def _stacks(folder: Path, rank: int) -> str:
+    """The dump of all threads ends with the main one, and may crash before that on a thread that is running."""
+    stacks = _text(folder / f"stack.{rank}")
+    return stacks if f"in {_run_rank.__name__}" in stacks else _text(folder / f"main.{rank}") + stacks
 
 
 def _text(path: Path) -> str:

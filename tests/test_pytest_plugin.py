@@ -1,10 +1,14 @@
 import os
 import re
+import signal
+import time
 from pathlib import Path
 from unittest import mock
 
+import deepspeed
 import psutil
 import pytest
+import torch.distributed as dist
 
 import ds_peft_patch_launcher as launcher
 from pytest_ds_peft_patch import plugin
@@ -57,6 +61,18 @@ def test_failures_and_hangs_are_reported_and_leave_nothing_behind(pytester):
     assert len(pids) == 4
     assert not [pid for pid in pids if psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE]
     assert set(os.listdir("/dev/shm")) <= shared_memory
+
+
+def test_main_threads_stack_outlives_a_dump_that_kills_the_rank():
+    def stuck():
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+        dist.barrier()
+        assert dist.get_rank() == 0
+        time.sleep(60)
+
+    if deepspeed.get_accelerator().device_name() != "cpu":
+        pytest.skip("forks its own ranks")
+    assert "in stuck" in launcher.run_forked(stuck, 2, 60).ranks[0].details
 
 
 def test_ranks_as_fresh_processes(pytester):
