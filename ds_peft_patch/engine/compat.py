@@ -6,12 +6,17 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
 
 import numpy
+import torch
 from torch import Tensor, nn
 
 from ds_peft_patch.weights.device import compute_device
 from ds_peft_patch.wrapping import Call, replaced, wrapped
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.zero import Init
 
 _BACKWARD_MARKS = ("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt")
 
@@ -40,6 +45,11 @@ def taking_values(call: Call[Callable[..., Tensor]]) -> Callable[..., Tensor]:
         return new(cls, 0, **kwargs).new_tensor(args[0])
 
     return construct
+
+
+def keep_dtype(call: Call[None], init: Init, dtype: torch.dtype | None) -> None:
+    call()
+    init.dtype = dtype or init.dtype
 
 
 def own_marks() -> AbstractContextManager[None]:

@@ -72,6 +72,12 @@ def build_tensor_from_values(call: Call[Callable[..., Tensor]]) -> Callable[...,
     return engine.compat.taking_values(call)
 
 
+@names.INIT_DTYPE.wraps("deepspeed:runtime.zero.partition_parameters.InsertPostInitMethodToModuleSubClasses._set_dtype")
+def build_in_given_dtype(call: Call[None], init: Init, /, dtype: torch.dtype | None) -> None:
+    """On an accelerator without fp16, 0.16 builds in bf16 whatever `dtype` it is given."""
+    engine.compat.keep_dtype(call, init, dtype)
+
+
 @names.SERVE_PEERS.wraps(f"{_INIT}._zero_init_param")
 def open_channel(call: Call[None], param: nn.Parameter) -> None:
     """Later, a rank may need the others when they are elsewhere."""

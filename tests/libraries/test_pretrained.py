@@ -96,6 +96,15 @@ def test_tensor_is_built_from_values_inside_init(job):
 
 
 @pytest.mark.zero3(world_size=2)
+def test_init_builds_in_the_dtype_that_it_is_given(job):
+    plain = job.plain(tiny.LlamaForCausalLM, job.save(tiny.llama()))
+    with deepspeed.zero.Init(config_dict_or_path=job.config, dtype=torch.float32):
+        model = type(plain).from_pretrained(job.folder / "base")
+    assert {param.dtype for param in model.parameters()} == {torch.float32}
+    job.same_weights(model, plain)
+
+
+@pytest.mark.zero3(world_size=2)
 def test_unpartitioned(job):
     plain, _ = job.pair()
     with job.zero3(), deepspeed.zero.Init(config_dict_or_path=job.config):

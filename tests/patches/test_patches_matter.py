@@ -39,6 +39,7 @@ WITNESSES = {
     "gather_wait": Witness(test_gathered.test_gather_of_several_parameters_is_complete, [], DIFFERENT),
     "linear_bias": Witness(test_changes.test_bias_is_trained_beside_a_frozen_weight, [], "local variable 'dim'"),
     "wrapper_hooks": Witness(test_saving.test_classification_head, [], "ds_grads_remaining"),
+    "init_dtype": Witness(test_pretrained.test_init_builds_in_the_dtype_that_it_is_given, [], "torch.bfloat16"),
     "tensor_values": Witness(test_pretrained.test_tensor_is_built_from_values_inside_init, [], r"new_empty\(\)"),
     "lockstep": Witness(
         test_lockstep.test_random_call_patterns_train_as_one_process,
@@ -85,6 +86,7 @@ RETIRED = {"num_parameters", "easyanimate"}  # true_weights does their work
 NEEDED_HERE = {
     "gather_wait": tiny.older(deepspeed, "0.17"),
     "linear_bias": tiny.older(deepspeed, "0.17"),
+    "init_dtype": tiny.older(deepspeed, "0.16.5") and not deepspeed.get_accelerator().is_fp16_supported(),
     "wrapper_hooks": tiny.older(deepspeed, "0.18.3") and not tiny.older(deepspeed, "0.17.6"),
     "load_adapter": not tiny.OLD_STACK,
 }
