@@ -100,6 +100,7 @@ def test_init_builds_in_the_dtype_that_it_is_given(job):
     plain = job.plain(tiny.LlamaForCausalLM, job.save(tiny.llama()))
     with deepspeed.zero.Init(config_dict_or_path=job.config, dtype=torch.float32):
         model = type(plain).from_pretrained(job.folder / "base")
+    assert not is_whole(model)
     assert {param.dtype for param in model.parameters()} == {torch.float32}
     job.same_weights(model, plain)
 
