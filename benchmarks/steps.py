@@ -26,7 +26,7 @@ from ds_peft_patch.weights.device import compute_device
 from ds_peft_patch.wrapping import replaced
 
 Step = Callable[[], Tensor]
-_IMAGE, _VISION_START, _VISION_END, _FIRST_WORD = 3, 4, 5, 8
+_IMAGE, _VISION_START, _VISION_END, _VIDEO, _FIRST_WORD = 3, 4, 5, 6, 8
 
 
 class Runner(NamedTuple):
@@ -134,6 +134,7 @@ class Workload:
             **({**text, **rope} if transformers.__version__.startswith("4.") else {"text_config": {**text, **rope}}),
             vision_config={"depth": layers, "embed_dim": width // 2, "hidden_size": width, "num_heads": 2},
             image_token_id=_IMAGE,
+            video_token_id=_VIDEO,
             vision_start_token_id=_VISION_START,
             vision_end_token_id=_VISION_END,
         )
