@@ -9,13 +9,20 @@ PROGRAMS ?= $(basename $(notdir $(wildcard requirements/programs/*.txt)))
 INSTALL := $(BIN)/pip install -qq --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench chaos matrix sweep programs program test-nvme wheels test-gpu test-gpu-quick venv
+.PHONY: demo test test-device lint bench chaos matrix sweep programs program test-nvme wheels venv
+.PHONY: test-gpu test-gpu-quick test-gpu-more gpu-packages
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m ds_peft_patch demo $(ARGS)
 
 test: venv
 	$(BIN)/python -m pytest $(ARGS)
+
+# The stand-in is compiled on its first import, with the venv's ninja.
+STANDIN := PATH=$(CURDIR)/$(BIN):$$PATH TORCH_EXTENSIONS_DIR=$(CURDIR)/$(VENV)/torch_extensions PYTHONPATH=$(CURDIR)/tests
+
+test-device: venv
+	$(STANDIN) $(BIN)/python -m pytest -p standin -m "(zero3 or standin) and not cpu" $(ARGS)
 
 lint: venv
 	$(BIN)/ruff check .
@@ -45,20 +52,33 @@ program: $(VENV)/.demo
 matrix:
 	$(PYTHON) tests/matrix.py
 
-# These use $(PYTHON) with the torch that it has. `make wheels` prepares them for a machine with no network.
-ON_GPU := PYTHONPATH=$(CURDIR)/.gpu $(PYTHON) -m pytest --zero3-gpu
+# These use $(PYTHON) with the torch that it has. DEVICE=standin rehearses them on a machine without a GPU.
+GPU_PATH := $(CURDIR)/.gpu$(if $(filter standin,$(DEVICE)),:$(CURDIR)/tests:$(CURDIR)/tests/standin/everywhere)
+ON_GPU := PYTHONPATH=$(GPU_PATH) $(PYTHON) -m
 TO_GPU := $(PYTHON) -m pip install -qq --no-deps --upgrade --target .gpu
+WORKERS ?= $(shell echo $$(( ($$(nproc) + 3) / 4 )))
 
-test-gpu: test-gpu-quick
-	$(ON_GPU) -m zero3 --ignore tests/test_quick.py $(ARGS)
+test-gpu: test-gpu-quick test-gpu-more
 
-test-gpu-quick:
+test-gpu-quick: gpu-packages
+	$(ON_GPU) pytest --zero3-gpu -n $(WORKERS) tests/test_quick.py $(ARGS)
+	$(ON_GPU) benchmarks --gpu --jobs step --dtype bfloat16 --layers 8 --repeats 3
+
+test-gpu-more: gpu-packages
+	$(ON_GPU) pytest --zero3-gpu -n $(WORKERS) -m gpu $(ARGS)
+
+gpu-packages:
 	$(TO_GPU) $(if $(wildcard wheels),--no-index --find-links wheels) -r requirements/gpu.txt
-	$(TO_GPU) --no-build-isolation .
-	$(ON_GPU) tests/test_quick.py $(ARGS)
+	$(TO_GPU) --no-index --no-build-isolation .
+
+# For a machine with no network, which has Linux on x86-64 and Python $(FOR_PYTHON). DeepSpeed publishes only its source.
+FOR_PYTHON ?= 3.12
 
 wheels:
-	$(PYTHON) -m pip wheel -qq --no-deps --wheel-dir wheels -r requirements/gpu.txt
+	rm -rf wheels
+	DS_BUILD_OPS=0 $(PYTHON) -m pip wheel -qq --no-deps --wheel-dir wheels $$(grep ^deepspeed requirements/gpu.txt)
+	$(PYTHON) -m pip download -qq --no-deps --only-binary :all: --find-links wheels --dest wheels -r requirements/gpu.txt \
+	  --python-version $(FOR_PYTHON) --platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64
 
 venv: $(VENV)/.test
 

@@ -1,4 +1,4 @@
-"""Runs each job the plugin's way and the hand-written way, in turn, on forked CPU ranks or under torchrun."""
+"""Runs each job the plugin's way and the hand-written way, in turn, on ranks that it starts or under torchrun."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ds_peft_patch.patches.deepspeed import wait_for_every_transfer
 from ds_peft_patch.wrapping import as_wrapper, wrapped
 
 UNDER_LAUNCHER = "RANK" in os.environ
-launcher.prepare(gpus=UNDER_LAUNCHER)
+launcher.prepare(gpus=UNDER_LAUNCHER or "--gpu" in sys.argv)
 
 import deepspeed  # noqa: E402
 import torch  # noqa: E402
@@ -34,6 +34,7 @@ GROUPS = {group.__name__: group for group in [*_GROUPS, jobs.idle]}
 RACES = {"step": steps.lora} | {
     race.__name__: race for race in [steps.variants, steps.generate, steps.lockstep, steps.media]
 }
+_TIMEOUT = 7200  # seconds
 _WARM_UP = 3  # steps until DeepSpeed has recorded the order of modules, and prefetches
 
 
@@ -112,6 +113,13 @@ def run_rank(options: argparse.Namespace, progress: TextIO) -> dict[str, list[di
     return {"rows": rows, "steps": list(run(RACES, race, 1e-4 if exact else 3e-2))}
 
 
+def start_ranks(options: argparse.Namespace) -> launcher.Outcome:
+    if options.gpu:
+        return launcher.run_spawned([sys.executable, "-m", "benchmarks", *sys.argv[1:]], {}, options.ranks, _TIMEOUT)
+    with os.fdopen(os.dup(2), "w") as progress:  # The ranks' own output goes to files.
+        return launcher.run_forked(functools.partial(run_rank, options, progress), options.ranks, _TIMEOUT)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--size", choices=jobs.SIZES, default="134M")
@@ -120,20 +128,24 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=256, help="hidden size for training steps; a multiple of 64")
     parser.add_argument("--layers", type=int, default=32, help="for training steps")
     parser.add_argument("--ranks", type=int, default=2, help="ignored under torchrun")
+    parser.add_argument("--gpu", action="store_true", help="start the ranks on GPUs, which they share if need be")
     parser.add_argument("--repeats", type=int, default=7, help="noisy jobs run up to 5 times as often; 0: each once")
     parser.add_argument("--jobs", nargs="+", choices=[*GROUPS, *RACES], default=[*GROUPS, *RACES])
     parser.add_argument("--json", type=Path, help="write the results, with versions and hardware")
     parser.add_argument("--chart", type=Path, help="write a chart, such as chart.svg")
     options = parser.parse_args()
-    if UNDER_LAUNCHER:
+    if options.gpu and deepspeed.get_accelerator().device_name() == "cpu":
+        parser.error("--gpu needs a GPU. DeepSpeed finds none, or DS_ACCELERATOR is cpu.")
+    if launcher.is_spawned_rank():
+        launcher.serve_as_rank(functools.partial(run_rank, options, sys.stderr))
+    elif UNDER_LAUNCHER:
         deepspeed.init_distributed("gloo" if deepspeed.get_accelerator().device_name() == "cpu" else None)
         deepspeed.get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
         options.ranks, rows = dist.get_world_size(), run_rank(options, sys.stderr)
         if dist.get_rank():
             return
     else:
-        with os.fdopen(os.dup(2), "w") as progress:  # The ranks' own output goes to files.
-            outcome = launcher.run_forked(functools.partial(run_rank, options, progress), options.ranks, timeout=7200)
+        outcome = start_ranks(options)
         if not outcome.ok:
             raise SystemExit(outcome.report())
         rows = outcome.ranks[0].value

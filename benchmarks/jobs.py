@@ -23,8 +23,8 @@ from safetensors.torch import load_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import ds_peft_patch
+from benchmarks.measure import compute_device
 from benchmarks.sizes import SIZES
-from ds_peft_patch.weights.device import compute_device
 from ds_peft_patch.weights.finding import sharded_among
 from ds_peft_patch.weights.param import ShardedParam
 from ds_peft_patch.wrapping import replaced

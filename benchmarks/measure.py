@@ -16,8 +16,12 @@ import torch
 import torch.distributed as dist
 
 from ds_peft_patch.ranks.transport import Transport
-from ds_peft_patch.weights.device import accelerator, compute_device
+from ds_peft_patch.weights.device import accelerator
 from ds_peft_patch.wrapping import wrapped
+
+
+def compute_device() -> torch.device:
+    return torch.device(accelerator().current_device_name())
 
 
 def _size(tensors: Any) -> int:
@@ -31,11 +35,9 @@ def _others_parts(group: Any, output: Any, *_: Any) -> float:
 # Bytes that a rank must receive, by method of the process group or of the side channel.
 _RECEIVED: dict[str, Callable[..., float]] = {
     **dict.fromkeys(["allgather", "_allgather_base", "all_gather_single"], _others_parts),
-    **dict.fromkeys(["alltoall_base", "all_to_all_single"], _others_parts),
     **dict.fromkeys(["_reduce_scatter_base", "reduce_scatter_single"], lambda g, _, full, *__: _others_parts(g, full)),
     "allreduce": lambda group, tensors, *_: 2 * _others_parts(group, tensors),
     "broadcast": lambda group, tensors, options: _size(tensors) * (group.rank() != options.rootRank),
-    "gather": lambda group, outputs, *_: _others_parts(group, outputs),
     "deliver": lambda transport, _, tables, __: _size(tables) * (transport.size - 1) / transport.size,
     **dict.fromkeys(["barrier", "exchange", "share"], lambda *_: 0),
 }

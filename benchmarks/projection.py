@@ -70,7 +70,10 @@ def table(results: dict[str, Any]) -> str:
                 for way, quantity in zip(("plugin", "recipe"), quantities, strict=True)
             )
             exchanges = row["plugin"]["exchanges"]
-            exchanges *= target.size.layers / measured.size.layers if exchanges > 1 else 1
+            if quantities[0] == "hidden":  # A lookup brings every rank's rows.
+                ours *= target.ranks / measured.ranks
+            elif exchanges > 1:
+                exchanges *= target.size.layers / measured.size.layers
             lines.append([name, row["job"], *_columns(target, ours, theirs, exchanges)])
         moved = 2 * _volume(target, "total")  # forward and backward
         lines.append([name, "training step in lockstep", *_columns(target, moved, moved, _rounds(target.size))])

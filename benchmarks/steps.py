@@ -22,7 +22,7 @@ import transformers
 from torch import Tensor, nn
 
 from benchmarks.jobs import Bench
-from ds_peft_patch.weights.device import compute_device
+from benchmarks.measure import compute_device
 from ds_peft_patch.wrapping import replaced
 
 Step = Callable[[], Tensor]

@@ -38,6 +38,11 @@ def warn_once(message: str) -> None:
         logger.warning("%s", warning)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for a device's lack of memory. For the host's it raises a plain RuntimeError."""
+    return type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
+
+
 def describe(error: BaseException) -> str:
     """An exception as one rank reports it to the others."""
     return f"{type(error).__name__}: {error}"[:2000]

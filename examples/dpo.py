@@ -7,6 +7,7 @@ import copy
 import sys
 from pathlib import Path
 
+import deepspeed
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
@@ -21,7 +22,7 @@ def main(name: str, out: str, steps: str = "20") -> DPOTrainer:
         out,
         deepspeed=str(Path(__file__).with_name("zero3.json")),
         bf16=False,
-        use_cpu=not torch.cuda.is_available(),
+        use_cpu=deepspeed.get_accelerator().device_name() == "cpu",
         max_steps=int(steps),
         learning_rate=1e-3,
         per_device_train_batch_size=2,

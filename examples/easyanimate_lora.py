@@ -20,11 +20,11 @@ CONFIG = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3,
 
 
 def main(transformer_path: str, encoder_path: str, out: str, steps: str = "20") -> None:
-    on_cpu = not torch.cuda.is_available()
+    on_cpu = deepspeed.get_accelerator().device_name() == "cpu"
     accelerator = Accelerator(
         cpu=on_cpu,
         deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=CONFIG),
-        kwargs_handlers=[InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl")],
+        kwargs_handlers=[InitProcessGroupKwargs(backend="gloo" if on_cpu else None)],
     )
     device = accelerator.device
     encoder = Qwen2VLForConditionalGeneration.from_pretrained(encoder_path, torch_dtype=torch.float32)

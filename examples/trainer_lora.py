@@ -6,6 +6,7 @@ torchrun --nproc-per-node 2 examples/trainer_lora.py MODEL OUT [STEPS]
 import sys
 from pathlib import Path
 
+import deepspeed
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
@@ -19,7 +20,7 @@ def main(name: str, out: str, steps: str = "20") -> None:
         out,
         deepspeed=str(Path(__file__).with_name("zero3_offload.json")),
         bf16=True,
-        use_cpu=not torch.cuda.is_available(),
+        use_cpu=deepspeed.get_accelerator().device_name() == "cpu",
         max_steps=int(steps),
         save_steps=2,
         save_total_limit=2,

@@ -31,7 +31,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "zero3(world_size=2, timeout=120): run the test on that many real ranks")
-    if config.getoption("--zero3-gpu") and not _gpus():
+    if config.getoption("--zero3-gpu") and not _gpus(config):
         raise pytest.UsageError("--zero3-gpu needs a GPU. torch sees none, or DS_ACCELERATOR is cpu.")
     if _activated(config):
         importlib.import_module("ds_peft_patch").enable()
@@ -105,17 +105,19 @@ def _activated(config: pytest.Config) -> bool:
     return bool(config.getoption("--ds-peft-patch") or config.getini("ds_peft_patch"))
 
 
-def _gpus() -> int:
-    import torch
-
-    return 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.cuda.device_count()
+def _gpus(config: pytest.Config) -> int:
+    if config.getoption("--zero3-gpu"):  # of whatever kind DeepSpeed has found
+        launcher.prepare(gpus=True)
+        accelerator = importlib.import_module("deepspeed").get_accelerator()
+        return 0 if accelerator.device_name() == "cpu" else accelerator.device_count()
+    return 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else importlib.import_module("torch").cuda.device_count()
 
 
 def _run(item: pytest.Function, test: Callable[[], object], world_size: int, timeout: float) -> launcher.Outcome:
     if launcher.is_spawned_rank():
         launcher.prepare(gpus=True)
         launcher.serve_as_rank(test)
-    config, gpus = item.config, _gpus()
+    config, gpus = item.config, _gpus(item.config)
     if not gpus and not config.getini("zero3_spawn"):
         return launcher.run_forked(test, world_size, timeout)
     env = {_SHARED_FOLDER: str(item.funcargs.get("zero3_tmp_path", "")), "PYTEST_ADDOPTS": ""}

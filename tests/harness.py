@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import itertools
+import math
 import time
 import weakref
 from unittest import mock
@@ -11,19 +13,21 @@ import tiny
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch.utils.weak import WeakTensorKeyDictionary
 from transformers.integrations import HfDeepSpeedConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from ds_peft_patch.weights import transfer
 from ds_peft_patch.weights.buffers import Buffers
 
-OFFLOAD = {"offload_param": {"device": "cpu"}, "offload_optimizer": {"device": "cpu"}}
+OFFLOAD = {name: {"device": "cpu", "pin_memory": True} for name in ("offload_param", "offload_optimizer")}
 
 
 class Job:
     def __init__(self, config, folder):
         self.config, self.folder, self.dtype = config, folder, torch.float32
         self.config["zero_force_ds_cpu_optimizer"] = False
+        self._untrained, self._masters = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
 
     @property
     def rank(self):
@@ -37,7 +41,9 @@ class Job:
         self.config["zero_optimization"] |= {"stage3_param_persistence_threshold": threshold}
         self.config["zero_optimization"] |= (OFFLOAD if offload else {}) | (zero or {})
         self.config |= {"bf16": {"enabled": bf16}, **top}
-        self.config |= {"fp16": {"enabled": True, "initial_scale_power": 6}} if fp16 else {}
+        if fp16:
+            self.config |= {"fp16": {"enabled": True, "initial_scale_power": 6}}
+            deepspeed.get_accelerator().is_fp16_supported = lambda: True  # It asks only whether a CPU is fast at it.
         self.dtype = torch.bfloat16 if bf16 else torch.float16 if fp16 else torch.float32
         return self
 
@@ -85,19 +91,39 @@ class Job:
         optimizer = torch.optim.SGD([param for param in model.parameters() if param.requires_grad], lr=lr)
         return deepspeed.initialize(model=model, optimizer=optimizer, config=copy.deepcopy(self.config))[0]
 
+    def before_training(self, plain):
+        """Note the weights against which `same_weights` measures what training has changed."""
+        for param in plain.parameters():
+            value, trained = param.detach().to("cpu", torch.float64, copy=True), self._masters.get(param)
+            if self._untrained.setdefault(param, value).shape != value.shape:
+                self._untrained[param] = value
+            elif trained is not None and trained.shape == value.shape:  # What has been written since is no training.
+                self._untrained[param] += value - trained.to(param.dtype).cpu()
+
     def train_plain(self, model, loss=tiny.lm_loss, steps=2, lr=0.1):
-        """One process on every rank's batches. `loss(model, micro step, rank)`."""
+        """One process on every rank's batches, with fp32 masters as DeepSpeed has. `loss(model, micro step, rank)`."""
+        self.before_training(model)
         params = [param for param in model.parameters() if param.requires_grad]
-        optimizer, window = torch.optim.SGD(params, lr=lr), self.config.get("gradient_accumulation_steps", 1)
-        for step in range(steps * window):
-            for rank in range(self.world):
+        window, limit = self.config.get("gradient_accumulation_steps", 1), self.config["gradient_clipping"]
+        for first in range(0, steps * window, window):
+            grads = {}
+            for step, rank in itertools.product(range(first, first + window), range(self.world)):
                 if (value := loss(model, step, rank)).requires_grad:
                     (value / self.world / window).backward()
-            if (step + 1) % window == 0:
-                if self.config["gradient_clipping"]:
-                    torch.nn.utils.clip_grad_norm_(params, self.config["gradient_clipping"])
-                optimizer.step()
-                optimizer.zero_grad()
+                for param in [param for param in params if param.grad is not None]:
+                    grads[param], param.grad = param.grad.float() + grads.get(param, 0), None
+            norm = sum(float(grad.square().sum()) for grad in grads.values()) ** 0.5
+            for param, grad in grads.items():
+                self._masters[param] = self._master(param).sub(grad * min(limit / (norm + 1e-6) or 1, 1), alpha=lr)
+                with torch.no_grad():
+                    param.copy_(self._masters[param])
+
+    def _master(self, param):
+        """It keeps its extra digits wherever nothing has written to the parameter."""
+        value, master = param.detach().to(torch.float32, copy=True), self._masters.get(param)
+        if master is None or master.shape != value.shape:
+            return value
+        return master.where(master.to(param.dtype) == param, value)
 
     def train(self, engine, loss=tiny.lm_loss, steps=2):
         for step in range(steps * self.config.get("gradient_accumulation_steps", 1)):
@@ -113,10 +139,29 @@ class Job:
         return plain, model, engine
 
     def same(self, got, want):
+        """For results other than trained weights. In half precision they may differ by a few roundings."""
         same(got, want, 2e-5 if self.dtype == torch.float32 else 2e-2)
 
-    def same_weights(self, model, plain):
-        self.same(weights(model), weights(plain))
+    def same_weights(self, model, plain, check_dtype=True):
+        """In bf16 a step changes a weight by little more than a rounding. So hold the error against that change."""
+        got, want = weights(model), weights(plain)
+        self.same(got if check_dtype else {name: value.to(want[name].dtype) for name, value in got.items()}, want)
+        share, eps = 1e-3 if self.dtype == torch.float32 else 0.1, max(torch.finfo(self.dtype).eps, 1e-6)
+        errors, changes = [], []
+        for name, param in plain.named_parameters():
+            if (start := self._untrained.get(param)) is None or start.shape != param.shape:
+                continue
+            theirs = want[name].cpu().double()
+            error, change = (got[name].cpu() - theirs).abs(), (theirs - start).norm()
+            trained = param.requires_grad or param in self._masters  # A merge rounds the others at a larger size.
+            rounding = eps * (theirs.abs() if trained and share == 0.1 else theirs.abs().max())
+            excess = (error - rounding).clamp(min=0).norm()
+            assert excess <= share * change, f"{name} is off by {excess:.3g}, and was changed by {change:.3g}"
+            if trained:
+                errors.append(error.norm())
+                changes.append(change)
+        if changes:
+            assert math.hypot(*errors) < 2 * share * math.hypot(*changes), "training has changed the weights otherwise"
 
 
 def whole(param):

@@ -90,8 +90,9 @@ def test_limits_of_weights_and_their_remedies(job):
         t.data = p.data
     t.data = p.detach().clone()
     same(t, want, 0)
-    with pytest.raises(ValueError, match="read-only"):
-        p.detach().cpu().numpy()[0] = 1
+    if p.is_cpu:  # From a device, cpu() makes a copy as it does in torch.
+        with pytest.raises(ValueError, match="read-only"):
+            p.detach().cpu().numpy()[0] = 1
 
 
 @pytest.mark.zero3(world_size=2)

@@ -1,3 +1,4 @@
+import importlib
 import math
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import transformers as tf
 from harness import saved
 
 from ds_peft_patch import cli
-from examples import dpo, easyanimate_lora, mixed_media, trainer_lora
+from examples import easyanimate_lora, mixed_media, trainer_lora
 
 pytestmark = pytest.mark.zero3(world_size=2, timeout=240)
 
@@ -28,6 +29,12 @@ def llama(zero3_tmp_path):
     return str(folder)
 
 
+@pytest.fixture
+def dpo():
+    pytest.importorskip("trl")
+    return importlib.import_module("examples.dpo")
+
+
 def sound(*arguments):
     dist.barrier()
     return cli.main(["check", *map(str, arguments)]) == 0
@@ -42,13 +49,14 @@ def test_trainer_lora(job, llama, cpu_adam):
     assert {tensor.dtype for tensor in saved(job.folder / "out/merged").values()} == {torch.bfloat16}
 
 
-def test_dpo(job, llama):
+def test_dpo(job, llama, dpo):
     losses = [entry["loss"] for entry in dpo.main(llama, str(job.folder), 3).state.log_history if "loss" in entry]
     assert losses[0] == pytest.approx(math.log(2), abs=1e-3)  # Policy and reference start out equal.
     assert losses[-1] < losses[0]
     assert sound(job.folder / "adapter")
 
 
+@pytest.mark.gpu
 def test_easyanimate_lora(job):
     paths = job.save(tiny.easyanimate(), "transformer"), job.save(tiny.qwen2_vl(), "encoder")
     easyanimate_lora.main(*map(str, paths), str(job.folder), 2)

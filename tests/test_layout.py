@@ -59,3 +59,9 @@ def test_a_patch_is_a_reason_and_one_call(file):
         assert ast.get_docstring(function), function.name
         (statement,) = function.body[1:]
         assert isinstance(statement.value, ast.Call), function.name
+
+
+def test_nothing_asks_for_the_current_device():
+    """Each thread has its own. A weight knows its rank's."""
+    asking = [file for file, tree in FILES.items() if re.search(r"\.current_(device|stream\(\))", ast.unparse(tree))]
+    assert not asking

@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 from unittest import mock
 
-import deepspeed
 import psutil
 import pytest
 import torch.distributed as dist
@@ -63,6 +62,7 @@ def test_failures_and_hangs_are_reported_and_leave_nothing_behind(pytester):
     assert set(os.listdir("/dev/shm")) <= shared_memory
 
 
+@pytest.mark.cpu("forks its own ranks")
 def test_main_threads_stack_outlives_a_dump_that_kills_the_rank():
     def stuck():
         signal.signal(signal.SIGUSR1, signal.SIG_DFL)
@@ -70,8 +70,6 @@ def test_main_threads_stack_outlives_a_dump_that_kills_the_rank():
         assert dist.get_rank() == 0
         time.sleep(60)
 
-    if deepspeed.get_accelerator().device_name() != "cpu":
-        pytest.skip("forks its own ranks")
     assert "in stuck" in launcher.run_forked(stuck, 2, 60).ranks[0].details
 
 

@@ -46,6 +46,10 @@ def device():
     return deepspeed.get_accelerator().current_device_name()
 
 
+def on_standin():
+    return device().startswith("standin")
+
+
 def llama(**config):
     return LlamaForCausalLM(tf.LlamaConfig(**TEXT | config))
 
@@ -163,6 +167,7 @@ def trainer(model, folder, config, data=None, **arguments):
     config = config and config | {"train_batch_size": "auto", "gradient_clipping": "auto"}
     defaults = {"max_steps": 2, "per_device_train_batch_size": 1, "max_grad_norm": 0.0, "save_strategy": "no"}
     defaults |= {"use_cpu": device() == "cpu", "report_to": [], "lr_scheduler_type": "constant", "disable_tqdm": True}
+    defaults |= {"dataloader_pin_memory": False}  # Some tests' batches are on the device already.
     args = tf.TrainingArguments(folder, deepspeed=config, **defaults | arguments)
     model = model()
     sgd = torch.optim.SGD, {"params": [param for param in model.parameters() if param.requires_grad], "lr": 0.1}

@@ -198,7 +198,7 @@ def _share_ordinary(params: Sequence[Tensor], anchor: ShardedParam, what: str) -
     """A fresh adapter differs by rank until an engine broadcasts it. Do the same, or each shard would get another."""
     channel = transfer.channel_of(anchor)
     with channel.watched(what):
-        transfer.broadcast([param for param in params if not sharded(param)], 0, channel)
+        transfer.broadcast([param for param in params if not sharded(param)], 0, anchor)
 
 
 def _on_whole_layer(call: Call[None], layer: BaseTunerLayer, running: MergeJob | None) -> None:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
         chores,
         compat,
         copies,
+        failures,
         freezing,
         gradients,
         launch,

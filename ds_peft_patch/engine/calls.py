@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from ds_peft_patch.engine import hooks, steps
+from ds_peft_patch.engine import failures, hooks, steps
 from ds_peft_patch.engine.tracking import Engine, engine_of
+from ds_peft_patch.ranks.rounds import Reply
 from ds_peft_patch.ranks.stacks import in_backward
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.tensors import pointers
 from ds_peft_patch.weights import transfer
+from ds_peft_patch.weights.device import make_current
 from ds_peft_patch.weights.finding import first_sharded, modules_under
 from ds_peft_patch.wrapping import replaced
 
@@ -43,15 +45,19 @@ def _call_impl(module: nn.Module, /, *args: object, **kwargs: object) -> object:
         stack.enter_context(replaced(engine, "running", True))
         if not in_backward():  # A checkpointed layer runs again in autograd's own thread.
             stack.enter_context(runtime.running)
+            if runtime.trainer != threading.get_ident() and (weight := first_sharded(module)):
+                make_current(weight.rank_device)
             runtime.trainer = threading.get_ident()
+            failures.notice(engine)
             if torch.is_grad_enabled():
-                steps.recover(engine)
+                failures.drop_failed_batch(engine)
         engine.absorb_additions()
         pointers.expire()
-        if not engine.lockstep and not _everyone_runs(engine, module):
-            stack.enter_context(hooks.bypassed(module))  # An uneven evaluation: the engine's gathers need all ranks.
+        if not _may_use_engine(engine, module):
+            stack.enter_context(hooks.bypassed(module))  # as in an uneven evaluation
             return call(module, *args, **kwargs)
         if not in_backward():
+            stack.enter_context(failures.in_forward(engine))
             stack.enter_context(engine.blocks.forward(engine.trains))
         if not getattr(module._parameters, "_in_forward", True):
             # DeepSpeed gathers what a parent reads from a child only under this flag, which a direct call leaves unset.
@@ -66,12 +72,19 @@ def _set_in_forward(tables: list[ZeROOrderedDict], value: bool) -> None:
         table._in_forward = value
 
 
-def _everyone_runs(engine: Engine, module: nn.Module) -> bool:
+def _may_use_engine(engine: Engine, module: nn.Module) -> bool:
+    """Without lockstep, its gathers need all ranks."""
     if not (weight := first_sharded(module)) or in_backward():
         return True
-    what = f"running {type(module).__name__}"
-    if torch.is_grad_enabled() and engine.trains:
-        steps.meet(engine, what, "forward")
-        return True
-    channel = transfer.channel_of(weight)
-    return len(channel.members(what, weight.id, patient=True)) == channel.size
+    what, failed = f"running {type(module).__name__}", engine.failed_at is not None
+    if engine.lockstep:
+        reply = Reply(agreed=True)
+    elif torch.is_grad_enabled() and engine.trains:
+        reply = steps.meet(engine, what, "forward", failed)
+    else:  # A rank that keeps the model whole would skip gathers that the others make.
+        reply = transfer.channel_of(weight).together(what, (weight.id, weight.is_open), failed, patient=True)
+    if not reply.agreed:
+        failures.refuse_if_left_behind(engine)
+    elif failed or any(reply.amounts):
+        failures.start_afresh(engine)
+    return reply.agreed

@@ -12,7 +12,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from ds_peft_patch.weights.device import compute_device
+from ds_peft_patch.weights.device import accelerator
 from ds_peft_patch.wrapping import Call, replaced, wrapped
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _BACKWARD_MARKS = ("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt")
 
 def gather_completely(call: Call[None], params: Sequence[nn.Parameter]) -> None:
     """Older releases wait only for the last transfer, which gloo may finish first, and give all the first dtype."""
-    risky = compute_device().type == "cpu" or len({param.ds_tensor.dtype for param in params}) > 1
+    risky = accelerator().is_synchronized_device() or len({param.ds_tensor.dtype for param in params}) > 1
     for batch in [[param] for param in params] if risky and _waits_for_last_only(call.function) else [params]:
         call(param_list=batch)
 

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from ds_peft_patch import activity
 from ds_peft_patch.errors import warn_once
-from ds_peft_patch.ranks.channel import Channel
-from ds_peft_patch.weights.device import compute_device
-from ds_peft_patch.weights.param import raw
+from ds_peft_patch.weights import streams, transfer
+from ds_peft_patch.weights.param import ShardedParam, raw
 from ds_peft_patch.wrapping import T, replaced
 
 if TYPE_CHECKING:
@@ -33,8 +32,9 @@ def unknown_layout(optimizer: DeepSpeedZeroOptimizer_Stage3) -> str:
 
 
 class GradientQueue:
-    def __init__(self, optimizer: DeepSpeedZeroOptimizer_Stage3, channel: Channel, name: int) -> None:
-        self.channel, self._optimizer, self._name = channel, optimizer, name
+    def __init__(self, optimizer: DeepSpeedZeroOptimizer_Stage3, first: ShardedParam) -> None:
+        self.channel, self._optimizer = transfer.channel_of(first), optimizer
+        self._name, self._device = first.id, first.rank_device
         self._trained = {param.ds_id: param for group in getattr(optimizer, "fp16_groups", ()) for param in group}
         self._waiting: dict[int, Tensor] = {}
         self._elements = 0
@@ -117,7 +117,7 @@ class GradientQueue:
             param = self._trained[ds_id]
             grad = self._waiting.pop(ds_id, None)
             if grad is None:
-                grad = param.new_zeros(param.ds_shape, device=compute_device())
+                grad = param.new_zeros(param.ds_shape, device=self._device)
             self._take(param)
             add_to_bucket(self._optimizer, param, grad)
         self._reduced.update(ids)
@@ -149,6 +149,7 @@ def reduce_buckets(optimizer: DeepSpeedZeroOptimizer_Stage3) -> None:
 
 
 def discard_unreduced(optimizer: DeepSpeedZeroOptimizer_Stage3) -> None:
+    streams.join(getattr(optimizer, "reduce_and_partition_stream", None))  # It may still be reading them.
     for param in [param for group in getattr(optimizer, "fp16_groups", ()) for param in group]:
         param.grad = None
     for bucket in getattr(optimizer, "ipg_buckets", {}).values():
@@ -158,6 +159,8 @@ def discard_unreduced(optimizer: DeepSpeedZeroOptimizer_Stage3) -> None:
 
 
 def discard_reduced(optimizer: DeepSpeedZeroOptimizer_Stage3) -> None:
+    if stream := optimizer.reduce_and_partition_stream:  # With offload it writes to the host's memory.
+        stream.synchronize()
     optimizer.zero_grad()
     optimizer.grad_partitions_flat_buffer.zero_()
     if hooks := getattr(optimizer, "_backward_hook_state", None):  # not in 0.16

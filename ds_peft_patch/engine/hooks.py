@@ -41,6 +41,11 @@ def is_model(module: nn.Module) -> bool:
     return hasattr(type(module), "save_pretrained")
 
 
+def id_of(module: nn.Module) -> int:
+    """The first releases of 0.16 call it `id`."""
+    return vars(module).get("ds_id", vars(module).get("id", 0))
+
+
 def ids_of(offload: DeepSpeedZeRoOffload, known: set[int]) -> set[int]:
     """Of the hooks by which DeepSpeed gathers. TRL takes them off to generate, and then has new ones made."""
     if not offload.forward_hooks or offload.forward_hooks[-1].id in known:
@@ -69,10 +74,9 @@ def add(offload: DeepSpeedZeRoOffload, modules: Sequence[nn.Module]) -> None:
     """Hook modules that were added to the engine's model after it started."""
     from deepspeed.runtime.zero import parameter_offload
 
-    # The first releases of 0.16 have other names.
+    # The first releases of 0.16 have another name.
     register = getattr(offload, "_register_deepspeed_module", None) or offload._register_hooks_recursively
-    mark = "ds_id" if "ds_id" in vars(offload.module) else "id"
-    count = [max(vars(module).get(mark, 0) for module in offload.module.modules())]
+    count = [max(map(id_of, offload.module.modules()))]
     for module in modules:
         count[0] += 1
         forward.dismiss(module)

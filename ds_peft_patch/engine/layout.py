@@ -40,7 +40,9 @@ def layout_of(offload: DeepSpeedZeRoOffload) -> Layout:
 
 
 def _gathers_in_its_own_way(offload: DeepSpeedZeRoOffload, weights: list[ShardedParam]) -> bool:
-    """ZeRO++, ZenFlow, and torch autocast, which sends weights in a lower precision."""
+    """ZeRO++, ZenFlow, Reflow, SuperOffload, and torch autocast, which sends weights in a lower precision."""
+    if offload._zero_patch.has_foreign_step:
+        return True
     if offload.zero_param_parallel_group or offload.zero_quantized_weights or getattr(offload, "zenflow", False):
         return True
     return any("comm_dtype" in vars(w.param) or w.param.ds_zero_param_process_group for w in weights)

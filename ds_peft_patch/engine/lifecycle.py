@@ -15,10 +15,9 @@ from ds_peft_patch import versions
 from ds_peft_patch.architectures import registry
 from ds_peft_patch.engine import calls, linear, tracking
 from ds_peft_patch.engine.tracking import Engine, all_engines, engine_behind, engine_of
-from ds_peft_patch.errors import UnsupportedError
+from ds_peft_patch.errors import UnsupportedError, warn_once
 from ds_peft_patch.runner import backward, forward
 from ds_peft_patch.runtime import runtime
-from ds_peft_patch.weights import streams
 from ds_peft_patch.weights.finding import sharded_in
 from ds_peft_patch.wrapping import Call, T, replaced
 
@@ -84,8 +83,15 @@ def start(call: Call[None], deepspeed: DeepSpeedEngine, model: nn.Module) -> Non
         call()
     if engine := engine_behind(deepspeed):
         engine.deepspeed = weakref.ref(deepspeed)
-        if known := streams.in_use():
-            known.add_deepspeeds(None, [getattr(deepspeed.optimizer, "reduce_and_partition_stream", None)])
+        if runtime.streams:
+            runtime.streams.add_deepspeeds(None, [getattr(deepspeed.optimizer, "reduce_and_partition_stream", None)])
+        if sum("step" in vars(cls) for cls in type(deepspeed.optimizer).__mro__) > 1:
+            engine.has_foreign_step = True
+            warn_once(
+                f"{type(deepspeed.optimizer).__name__} has a step of its own, which may change weights during "
+                "backward. So block_fetch and lockstep are off, and a weight that is frozen during the run may still "
+                "move. Run the same modules on every rank, and read or save weights only after engine.step()."
+            )
 
 
 def take_over(call: Call[None], offload: DeepSpeedZeRoOffload) -> None:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 def start_if_needed(call: Call[None], deepspeed: DeepSpeedEngine) -> None:
     call()
-    if not (engine := engine_behind(deepspeed)):
+    if not (engine := engine_behind(deepspeed)) or engine.has_foreign_step:
         return
     weights, wanted = sharded_in(engine.root), settings.lockstep()
     if wanted is False or not weights or dist.get_world_size() == 1 or (wanted is None and is_uniform(engine.root)):
@@ -38,7 +38,7 @@ def start_if_needed(call: Call[None], deepspeed: DeepSpeedEngine) -> None:
         return
     channel = transfer.channel_of(weights[0])
     if channel.transport:
-        engine.lockstep = gradients.GradientQueue(deepspeed.optimizer, channel, weights[0].id)
+        engine.lockstep = gradients.GradientQueue(deepspeed.optimizer, weights[0])
         channel.in_lockstep = True
 
 

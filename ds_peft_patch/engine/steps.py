@@ -1,13 +1,13 @@
-"""A training step begins on all ranks or on none, and one that has failed leaves nothing to the next."""
+"""A training step begins on all ranks or on none."""
 
 from __future__ import annotations
 
 import threading
 from typing import TYPE_CHECKING
 
-from ds_peft_patch.engine import gradients
+from ds_peft_patch.engine import failures
 from ds_peft_patch.engine.tracking import Engine, engine_behind
-from ds_peft_patch.errors import RankMismatchError, UnsupportedError
+from ds_peft_patch.ranks.rounds import Reply
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import transfer, write
 from ds_peft_patch.weights.finding import first_sharded, sharded_in
@@ -21,10 +21,11 @@ if TYPE_CHECKING:
     from ds_peft_patch.ranks.channel import Channel
 
 
-def meet(engine: Engine, what: str, key: str) -> None:
+def meet(engine: Engine, what: str, key: str, amount: int = 0) -> Reply:
     """Before DeepSpeed's collectives, in which a rank that never comes means a hang."""
     if runtime.serving and (weight := first_sharded(engine.root)):
-        transfer.channel_of(weight).reduce(what, (key, weight.id))
+        return transfer.channel_of(weight).reduce(what, (key, weight.id), amount=amount)
+    return Reply(agreed=True)
 
 
 def backward(call: Call[T], deepspeed: DeepSpeedEngine) -> T:
@@ -32,48 +33,16 @@ def backward(call: Call[T], deepspeed: DeepSpeedEngine) -> T:
         return call()
     with runtime.running:
         runtime.trainer = threading.get_ident()
-        _refuse_leftovers(engine)
+        failures.refuse_leftovers(engine)
         if not engine.lockstep:  # Lockstep meets at the end.
             meet(engine, "starting backward", "backward")
-        try:
+        with failures.in_backward(engine):
             return call()
-        except BaseException:
-            engine.backward_failed, engine.outside = True, {}
-            engine.blocks.clear()
-            gradients.discard_unreduced(deepspeed.optimizer)  # At once, as the error is often a lack of memory.
-            if engine.lockstep:
-                engine.lockstep.clear()
-            # If this was the first backward since a step, there is nothing worth keeping.
-            engine.may_drop_gradients = deepspeed.micro_steps % deepspeed.gradient_accumulation_steps() == 0
-            raise
-
-
-def zero_grad(call: Call[T], part: DeepSpeedEngine | Optimizer) -> T:
-    if (engine := engine_behind(part)) and engine.backward_failed:
-        engine.may_drop_gradients = True
-    return call()
-
-
-def recover(engine: Engine) -> None:
-    """Before the first forward after a failed backward: take DeepSpeed back to where it is after a step."""
-    deepspeed = engine.deepspeed()
-    if not engine.backward_failed or not engine.may_drop_gradients or not deepspeed:
-        return
-    channel = transfer.channel_of(sharded_in(engine.root)[0])
-    if not channel.reduce("going on after an error in backward", "recover").in_order:
-        raise RankMismatchError(
-            "backward failed at different points on different ranks, and their collectives no longer match.\n"
-            "Restart the job from a checkpoint."
-        )
-    engine.backward_failed = False
-    with channel.agreed():
-        gradients.discard_reduced(deepspeed.optimizer)
-        _reset_fetching(engine)
 
 
 def optimizer_step(call: Call[T], optimizer: Optimizer) -> T:
     if engine := engine_behind(optimizer):
-        _refuse_leftovers(engine)
+        failures.refuse_leftovers(engine)
     if "_zero_patch_channels" not in vars(optimizer):
         optimizer._zero_patch_channels = _channels(optimizer.module)
     return write.by_deepspeed(call, optimizer._zero_patch_channels, "in the optimizer step")
@@ -96,22 +65,3 @@ def save(call: Call[T], deepspeed: DeepSpeedEngine) -> T:
 
 def _channels(module: nn.Module) -> list[Channel]:
     return list(transfer.by_channel(sharded_in(module)))
-
-
-def _refuse_leftovers(engine: Engine) -> None:
-    if engine.backward_failed:
-        raise UnsupportedError(
-            "an earlier backward failed halfway, and some of its gradients are in the engine's buffers.\n"
-            "Call engine.zero_grad() on every rank, and go on with a new forward."
-        )
-
-
-def _reset_fetching(engine: Engine) -> None:
-    offload = engine.offload
-    if hasattr(offload, "release_backward_leftovers"):  # not in 0.16
-        offload.release_backward_leftovers()
-    offload.partition_all_parameters()
-    engine.forget_trace()
-    for module in engine.root.modules():
-        for counter in {"applied_pre_backward_ref_cnt", "ds_grads_remaining"} & vars(module).keys():
-            vars(module)[counter] = 0

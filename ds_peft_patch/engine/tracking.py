@@ -23,6 +23,7 @@ from ds_peft_patch.wrapping import Call
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
+    from deepspeed.runtime.config import DeepSpeedConfig
     from deepspeed.runtime.zero import Init
     from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
     from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
@@ -38,12 +39,15 @@ class Engine:
         self.root: nn.Module = offload.module
         self.deepspeed: Callable[[], DeepSpeedEngine | None] = lambda: None  # a weak reference
         self.lockstep: GradientQueue | None = None  # if ranks may diverge
-        gathering = offload._DeepSpeedZeRoOffload__allgather_stream
-        if known := streams.in_use():
-            known.add_deepspeeds(gathering)
-        self.blocks = Blocks(offload, Fetcher(lambda: self.lockstep is not None, gathering, patient=True))
+        self.stream = offload._DeepSpeedZeRoOffload__allgather_stream  # on which it gathers
+        if (weight := first_sharded(self.root)) and (known := streams.start(weight.rank_device)):
+            known.add_deepspeeds(self.stream)
+        self.blocks = Blocks(offload, Fetcher(lambda: self.lockstep is not None, self.stream, patient=True))
+        self.has_foreign_step = False  # whether the optimizer has a step of its own in place of ZeRO-3's
         self.changed = False  # whether modules or parameters may have been added since it was hooked
         self.running = False
+        self.failed_at: int | None = None  # the count of collectives at an error, until the next forward
+        self.backward_open = False  # whether one has begun and has not come to its end
         self.backward_failed = False  # and its gradients are still in DeepSpeed's buffers
         self.may_drop_gradients = False  # whether those buffers then hold nothing else that is wanted
         self.used_outside = False  # whether a trainable weight has ever been read outside its module
@@ -56,12 +60,16 @@ class Engine:
         deepspeed = self.deepspeed()
         return not deepspeed or deepspeed.optimizer is not self.offload
 
+    @property
+    def budget(self) -> int:
+        return self.offload._max_available_parameters_in_numel
+
     def await_prefetch(self, weight: ShardedParam) -> None:
         # It stays in the registry, so that DeepSpeed goes on to release it just as the other ranks do.
         if handle := vars(self.root).get("ds_inflight_param_registry", {}).get(weight.param):
             handle.wait()
             if not accelerator().is_synchronized_device():
-                accelerator().synchronize()
+                accelerator().synchronize(weight.rank_device)
 
     def add_gradient(self, weight: ShardedParam, grad: Tensor) -> None:
         if weight in self.outside:
@@ -165,6 +173,12 @@ def adopt_built(call: Call[None], module: nn.Module) -> None:
     """`zero.Init` partitions a module that has just been built."""
     call()
     forward.adopt_if_partitioned(module)
+
+
+def note_budget(call: Call[None], init: Init, config: DeepSpeedConfig | None) -> None:
+    if config:
+        init._zero_patch_budget = config.zero_config.max_live_parameters
+    call()
 
 
 def adopt_converted(call: Call[None], init: Init) -> None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from ds_peft_patch import adapters
 from ds_peft_patch.engine import hooks
 from ds_peft_patch.engine.tracking import engine_of
 from ds_peft_patch.ranks.stacks import is_bystander
+from ds_peft_patch.runner import generation
 from ds_peft_patch.saving.save import Save
 from ds_peft_patch.weights import gather, loading, transfer
 from ds_peft_patch.weights.finding import first_sharded, sharded_in
@@ -49,7 +51,7 @@ def save_from_trainer(call: Call[None], trainer: Trainer) -> None:
         return call()
     channel = transfer.channel_of(weight)
     # The engine's own way needs every rank, and writes a whole checkpoint unless it may gather.
-    if is_engines_model and not is_bystander() and len(channel.members("saving", "Trainer's engine")) == channel.size:
+    if is_engines_model and not is_bystander() and channel.together("saving", "Trainer's engine").agreed:
         return call()
     if not is_engines_model and not hasattr(model, "save_pretrained"):
         return call()
@@ -81,10 +83,12 @@ def generate(call: Call[T], model: PreTrainedModel, synced_gpus: bool | None) ->
         return call(synced_gpus=False)
     if all(weight.gathered_by_user for weight in weights):
         return call()
-    channel = transfer.channel_of(weights[0])
-    with channel.join(f"generating with {type(model).__name__}", weights[0].id, patient=True) as members:
+    channel, what = transfer.channel_of(weights[0]), f"generating with {type(model).__name__}"
+    with channel.join(what, weights[0].id, patient=True) as members, ExitStack() as stack:
         on_engine = len(members) == channel.size and hooks.is_hooked(model)
-        if on_engine and (engine := engine_of(model)):
-            with engine.blocks.generating():
-                return call()
-        return call() if on_engine or synced_gpus else call(synced_gpus=False)
+        if len(members) < channel.size:
+            stack.enter_context(generation.kept_whole(weights, what))
+        elif on_engine and (engine := engine_of(model)):
+            stack.enter_context(engine.blocks.generating())
+        in_step = on_engine and channel.together(what, "in step").agreed
+        return call() if in_step or synced_gpus else call(synced_gpus=False)

@@ -14,6 +14,7 @@ from ds_peft_patch.wrapping import Call, T
 if TYPE_CHECKING:
     import torch
     from deepspeed import DeepSpeedEngine
+    from deepspeed.runtime.config import DeepSpeedConfig
     from deepspeed.runtime.zero import GatheredParameters, Init
     from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
     from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Optimizer
@@ -23,9 +24,12 @@ if TYPE_CHECKING:
 
 _ENGINE = "deepspeed:DeepSpeedEngine"
 _INIT = "deepspeed:runtime.zero.partition_parameters.Init"
+_INIT_BASE = "deepspeed:runtime.zero.partition_parameters.InsertPostInitMethodToModuleSubClasses"
 _GATHERED = "deepspeed:runtime.zero.partition_parameters.GatheredParameters"
 _OFFLOAD = "deepspeed:runtime.zero.parameter_offload.DeepSpeedZeRoOffload"
 _OPTIMIZER = "deepspeed:runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3"
+# Reflow and SuperOffload override its step, and are imported only when an engine needs them.
+_NEW_OPTIMIZER = "runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3.__init__"
 _COORDINATOR = "deepspeed:runtime.zero.partitioned_param_coordinator"
 _FETCH = f"{_COORDINATOR}.PartitionedParameterCoordinator._PartitionedParameterCoordinator__all_gather_params_"
 
@@ -72,7 +76,7 @@ def build_tensor_from_values(call: Call[Callable[..., Tensor]]) -> Callable[...,
     return engine.compat.taking_values(call)
 
 
-@names.INIT_DTYPE.wraps("deepspeed:runtime.zero.partition_parameters.InsertPostInitMethodToModuleSubClasses._set_dtype")
+@names.INIT_DTYPE.wraps(f"{_INIT_BASE}._set_dtype")
 def build_in_given_dtype(call: Call[None], init: Init, /, dtype: torch.dtype | None) -> None:
     """On an accelerator without fp16, 0.16 builds in bf16 whatever `dtype` it is given."""
     engine.compat.keep_dtype(call, init, dtype)
@@ -84,7 +88,7 @@ def open_channel(call: Call[None], param: nn.Parameter) -> None:
     weights.write.partition_and_serve(call, param)
 
 
-@names.SERVE_PEERS.wraps(f"{_OPTIMIZER}.step")
+@names.SERVE_PEERS.wraps(f"{_OPTIMIZER}.step", subclasses=_NEW_OPTIMIZER)
 def serve_no_half_written_step(call: Call[T], optimizer: Optimizer, /) -> T:
     """It changes the shards, and another rank may have more batches."""
     return engine.steps.optimizer_step(call, optimizer)
@@ -115,11 +119,23 @@ def backward_together(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
     return engine.steps.backward(call, deepspeed)
 
 
+@names.ENGINE_TRACKING.wraps(f"{_ENGINE}._backward_prologue", optional=True)
+def expect_end_of_backward(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
+    """From 0.18.3 a plain `loss.backward()` runs the engine, and nothing tells it if that fails."""
+    return engine.failures.begin_backward(call, deepspeed)
+
+
+@names.ENGINE_TRACKING.wraps(f"{_COORDINATOR}.PartitionedParameterCoordinator.fetch_sub_module")
+def drop_failed_fetch(call: Call[None], current_submodule: nn.Module) -> None:
+    """A fetch that runs out of memory leaves its weights in flight for good."""
+    engine.failures.fetch(call, current_submodule)
+
+
 @names.ENGINE_TRACKING.wraps(f"{_ENGINE}.zero_grad")
 @names.ENGINE_TRACKING.wraps(f"{_OPTIMIZER}.zero_grad")
 def give_up_failed_batch(call: Call[T], part: DeepSpeedEngine | Optimizer, /) -> T:
     """Neither clears the buffers that a failed backward has filled."""
-    return engine.steps.zero_grad(call, part)
+    return engine.failures.zero_grad(call, part)
 
 
 @names.ENGINE_TRACKING.wraps(f"{_ENGINE}.__init__")
@@ -165,6 +181,12 @@ def adopt_converted_module(call: Call[None], init: Init, /) -> None:
     engine.tracking.adopt_converted(call, init)
 
 
+@names.ENGINELESS_FORWARD.wraps(f"{_INIT_BASE}._set_dtype")
+def note_budget(call: Call[None], init: Init, /, ds_config: DeepSpeedConfig | None) -> None:
+    """zero.Init keeps nothing of `stage3_max_live_parameters`, which bounds a model without an engine too."""
+    engine.tracking.note_budget(call, init, ds_config)
+
+
 @names.ENGINELESS_FORWARD.installs("deepspeed")
 def adopt_existing_modules(_: ModuleType) -> AbstractContextManager[None]:
     """The same for what was partitioned before the plugin came."""
@@ -172,7 +194,7 @@ def adopt_existing_modules(_: ModuleType) -> AbstractContextManager[None]:
 
 
 @names.DTYPE_CAST.wraps(f"{_ENGINE}.backward")
-@names.DTYPE_CAST.wraps(f"{_OPTIMIZER}.step")
+@names.DTYPE_CAST.wraps(f"{_OPTIMIZER}.step", subclasses=_NEW_OPTIMIZER)
 def train_unless_cast(call: Call[T], part: EnginePart, /) -> T:
     """The step would update buffers that the cast shards have left."""
     return engine.lifecycle.train_unless_cast(call, part)
@@ -214,7 +236,7 @@ def finish_backward(call: Call[T], optimizer: Optimizer, /) -> T:
     return engine.lockstep.finish_backward(call, optimizer)
 
 
-@names.LOCKSTEP.wraps(f"{_OPTIMIZER}.step")
+@names.LOCKSTEP.wraps(f"{_OPTIMIZER}.step", subclasses=_NEW_OPTIMIZER)
 def step_together(call: Call[T], optimizer: Optimizer, /) -> T:
     """Its collectives need no round each."""
     return engine.lockstep.step(call, optimizer)
@@ -264,7 +286,7 @@ def notice_freezing(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
     return engine.freezing.backward(call, deepspeed)
 
 
-@names.REQUIRES_GRAD.wraps(f"{_OPTIMIZER}.step")
+@names.REQUIRES_GRAD.wraps(f"{_OPTIMIZER}.step", subclasses=_NEW_OPTIMIZER)
 def end_window(call: Call[T], optimizer: Optimizer, /) -> T:
     """It may change again for the next step."""
     return engine.freezing.step(call, optimizer)
@@ -347,7 +369,7 @@ def reduce_outside_gradients(call: Call[T], optimizer: Optimizer, /) -> T:
     return engine.outside.finish_backward(call, optimizer)
 
 
-@names.TRUE_WEIGHTS.wraps(f"{_OPTIMIZER}.step")
+@names.TRUE_WEIGHTS.wraps(f"{_OPTIMIZER}.step", subclasses=_NEW_OPTIMIZER)
 def settle_before_step(call: Call[T], optimizer: Optimizer, /) -> T:
     """Writes and gradients that are still on their way would miss it."""
     return engine.outside.before_step(call, optimizer)

@@ -40,7 +40,7 @@ def load_into_shards(
 
 @names.DTYPE_CAST.wraps("torch:nn.Module._apply")
 def cast_shards(call: Call[T], module: nn.Module, /, fn: Callable[[Tensor], Tensor], recurse: bool) -> T:
-    """`.to(dtype)` casts only the placeholders."""
+    """`.to(...)` casts or moves only the placeholders."""
     return weights.convert.apply(call, module, fn, recurse)
 
 
@@ -68,6 +68,12 @@ def state_dict_beside_training(
 ) -> None:
     """Another thread may be gathering and releasing these weights."""
     tensors.bystanders.add_to_state_dict(call, module, destination, prefix, keep_vars)
+
+
+@names.TRUE_WEIGHTS.wraps("torch:nn.RNNBase.flatten_parameters")
+def flatten_nothing(call: Call[None]) -> None:
+    """On a GPU this would gather a recurrent layer's weights. It leaves placeholders alone, as they share a pointer."""
+    tensors.intercept.with_placeholders(call)
 
 
 @names.TRUE_WEIGHTS.wraps("torch:save")

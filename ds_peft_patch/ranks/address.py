@@ -12,15 +12,18 @@ import psutil
 AS_MASTER = ""  # in place of an address: this rank is on the master's host, so reach it as you reach that
 
 
-def listen(master: str) -> tuple[socket.socket, str]:
+def listen(master: str, *, spans_hosts: bool = False) -> tuple[socket.socket, str]:
     """A listening socket, and the address to give to the others."""
-    route = None if (named := _named_interface()) else _route_to(master)
-    address = published = named or route or "127.0.0.1"
-    if route and ipaddress.ip_address(route).is_loopback and _may_span_hosts(master):
+    address = published = (named := _named_interface()) or _route_to(master) or "127.0.0.1"
+    if spans_hosts and not named and is_loopback(address):
         address, published = "::" if socket.has_dualstack_ipv6() else "0.0.0.0", AS_MASTER
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family, backlog=4096, dualstack_ipv6=address == "::")
     return listener, published
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
 
 
 def _named_interface() -> str | None:
@@ -50,8 +53,3 @@ def _route_to(host: str) -> str | None:
     with socket.socket(family, kind) as probe:
         probe.connect(target)  # For a datagram socket this only picks the route.
         return probe.getsockname()[0]
-
-
-def _may_span_hosts(master: str) -> bool:
-    local, world = os.environ.get("LOCAL_WORLD_SIZE"), os.environ.get("WORLD_SIZE")
-    return master not in ("localhost", "127.0.0.1", "::1") and (local is None or local != world)

@@ -43,7 +43,7 @@ class Channel:
         self.in_lockstep = False  # whether this rank serves before each collective
         self.peers_may_read = False  # the same for the next collective only
         self.server = server(self)
-        self._rounds = Rounds(rank, self.size, transport, self.counter, self.server)
+        self._rounds = Rounds(group, transport, self.counter, self.server)
         self._ask = self._rounds.ask
         self._responder: Responder | None = None
 
@@ -60,7 +60,7 @@ class Channel:
 
     def summarize(self, what: str, weight_id: int, statistic: str) -> list[float]:
         """A read of one number from each rank, for which no shard moves."""
-        amount = to_bits(self.server.summarize(weight_id, statistic, self.counter.read()))
+        amount = to_bits(self.server.summarize(weight_id, statistic, None))
         request = Request(Kind.READ, what, statistic, [weight_id], statistic, amount, weight_id, patience=PATIENCE)
         return [from_bits(bits) for bits in self._ask(request).amounts]
 
@@ -86,8 +86,11 @@ class Channel:
 
     def members(self, what: str, key: object, note: object = None, *, patient: bool = False) -> dict[int, Any]:
         """The notes of the ranks that are making the same call, by rank. It never fails for lack of them."""
-        patience = None if patient else PATIENCE
-        return self._ask(Request(Kind.READ, what, ("members", key), note=note, order=LAST, patience=patience)).notes
+        return self._look_around(what, key, note, patient).notes
+
+    def together(self, what: str, key: object, amount: int = 0, *, patient: bool = False) -> Reply:
+        """`agreed` if all ranks are making the same call, after the same collectives, and so may run some for it."""
+        return self._look_around(what, key, None, patient, amount)
 
     @contextlib.contextmanager
     def join(self, what: str, key: object, note: object = None, *, patient: bool = False) -> Iterator[dict[int, Any]]:
@@ -108,7 +111,7 @@ class Channel:
 
     def before_collective(self) -> None:
         """Serve until all ranks have come: once inside a collective, only the slower side channel can."""
-        if (self.in_lockstep or self.peers_may_read) and not self.is_agreed and not stacks.is_bystander():
+        if (self.in_lockstep or self.peers_may_read) and not self.is_agreed:
             self.peers_may_read = False
             self._ask(Request(Kind.COLLECTIVE, "", key="collective"))
 
@@ -171,6 +174,11 @@ class Channel:
     def watched(self, what: str) -> AbstractContextManager[None]:
         """Around a transfer that all ranks have agreed on."""
         return self._rounds.watched(what)
+
+    def _look_around(self, what: str, key: object, note: object, patient: bool, amount: int = 0) -> Reply:
+        request = Request(Kind.READ, what, ("members", key), note=note, amount=amount, order=LAST)
+        request.patience = None if patient else PATIENCE
+        return self._ask(request)
 
     def start_responder(self) -> None:
         if self.transport and not self._responder:

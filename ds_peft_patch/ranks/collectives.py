@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Work, distributed_c10d
 
-from ds_peft_patch.ranks import early
+from ds_peft_patch.ranks import early, stacks
+from ds_peft_patch.ranks.counter import CollectiveCounter
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.wrapping import wrapped
 
@@ -59,22 +60,25 @@ def _serve_first(
     *args: object,
     **kwargs: object,
 ) -> Work:
-    """Serve the other ranks before a collective that blocks."""
+    """Count a collective, and serve the other ranks before one that blocks."""
     if not runtime.channels and dist.is_initialized():
         early.before_collective(group, tell=may_be_awaited())
-    elif (channel := runtime.channels_by_group.get(group)) and (channel.in_lockstep or channel.peers_may_read):
-        caller = sys._getframe(2)  # Only newer releases of torch say so in the collective's options.
-        if caller.f_globals is vars(distributed_c10d) and not caller.f_locals.get("async_op"):
-            channel.before_collective()
-    return original(group, *args, **kwargs)
+    if not (counter := _counter_of(group)):
+        return original(group, *args, **kwargs)
+    caller = sys._getframe(2)  # Only newer releases of torch say so in the collective's options.
+    blocking = caller.f_globals is vars(distributed_c10d) and not caller.f_locals.get("async_op")
+    blocking = blocking and not stacks.is_bystander()
+    if blocking and (channel := runtime.channels_by_group.get(group)):
+        channel.before_collective()
+    with counter.collective(group, blocking=blocking):
+        return original(group, *args, **kwargs)
 
 
 def _uncounted(original: Callable[..., Work], group: ProcessGroup, *args: object, **kwargs: object) -> Work:
     """Run a send or receive without letting it count as a collective."""
-    counters = [channel.counter for channel in runtime.channels.values() if channel.counter.covers(group)]
-    readings = [counter.read() for counter in counters]
-    try:
+    with counter.point_to_point(group) if (counter := _counter_of(group)) else nullcontext():
         return original(group, *args, **kwargs)
-    finally:
-        for counter, reading in zip(counters, readings, strict=True):
-            counter.point_to_point += counter.read() - reading
+
+
+def _counter_of(group: ProcessGroup) -> CollectiveCounter | None:
+    return next((channel.counter for channel in runtime.channels.values() if channel.counter.covers(group)), None)

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
+
+Position = Sequence[dict[str, int]]  # by group: the collectives that a rank has entered, and those that it depends on
 
 
 class CollectiveCounter:
@@ -16,8 +20,11 @@ class CollectiveCounter:
 
     def __init__(self, ranks: tuple[int, ...]) -> None:
         self._ranks = set(ranks)
-        self._counts: dict[str, int] = {}  # by name, so that a destroyed group keeps its count
-        self.point_to_point = 0  # gloo numbers sends and receives too, which only some ranks take part in
+        # All by the group's name, so that a destroyed group keeps its count.
+        self._counts: dict[str, int] = {}
+        self._entering: dict[str, int] = {}
+        self._blocking: dict[str, int] = {}  # the count after the last blocking call
+        self._sends: Counter[str] = Counter()
         self.new_groups = 0
 
     def covers(self, group: dist.ProcessGroup) -> bool:
@@ -26,8 +33,43 @@ class CollectiveCounter:
     def read(self) -> int:
         for group in list(dist.distributed_c10d._world.pg_group_ranks):
             if self.covers(group):
-                self._counts[group.group_name] = sum(map(_count, _backends(group)))
-        return sum(self._counts.values()) + self.new_groups - self.point_to_point
+                self._counts[group.group_name] = max(self._entering.get(group.group_name, 0), self._on(group))
+        return sum(self._counts.values()) + self.new_groups
+
+    def position(self, strict: dist.ProcessGroup | None) -> Position:
+        """A rank depends on its blocking collectives, and on all those of the `strict` group."""
+        self.read()
+        return dict(self._counts), self._blocking | ({strict.group_name: self._on(strict)} if strict else {})
+
+    @contextlib.contextmanager
+    def collective(self, group: dist.ProcessGroup, *, blocking: bool) -> Iterator[None]:
+        """Around the call. With TORCH_DISTRIBUTED_DEBUG=DETAIL it waits for all ranks before the backend counts it."""
+        self._entering[group.group_name] = self._on(group) + 1
+        try:
+            yield
+        finally:
+            self._entering.pop(group.group_name, None)
+        if blocking:
+            self._blocking[group.group_name] = self._on(group)
+
+    @contextlib.contextmanager
+    def point_to_point(self, group: dist.ProcessGroup) -> Iterator[None]:
+        """gloo numbers sends and receives too, which only some ranks take part in."""
+        before = self._on(group)
+        try:
+            yield
+        finally:
+            self._sends[group.group_name] += self._on(group) - before
+
+    def _on(self, group: dist.ProcessGroup) -> int:
+        return sum(map(_count, _backends(group))) - self._sends[group.group_name]
+
+
+def ahead(positions: Sequence[Position]) -> list[bool]:
+    """For each rank, whether it has run past a collective that another has not entered, as NCCL lets it."""
+    names = {name for _, needed in positions for name in needed}
+    least = {name: min(counts.get(name, 0) for counts, _ in positions) for name in names}
+    return [any(count > least[name] for name, count in needed.items()) for _, needed in positions]
 
 
 def _backends(group: dist.ProcessGroup) -> set[Any]:

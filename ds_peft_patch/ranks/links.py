@@ -18,6 +18,8 @@ _DATA, _NEWS = range(2)
 _HELLO = struct.Struct("<32sqq")  # the run's secret, the link's purpose, and the rank that has opened it
 _CONNECT = 20.0  # seconds
 _KEPT = 64  # ranks up to which a link to another than a neighbour stays open
+# A link may be silent for hours between saves, and firewalls forget one after minutes. Probe each minute, for 30.
+_KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 30}
 
 
 class Links:
@@ -113,6 +115,9 @@ class Links:
 
 def _configure(link: socket.socket) -> socket.socket:
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name in _KEEPALIVE.keys() & vars(socket).keys():
+        link.setsockopt(socket.IPPROTO_TCP, vars(socket)[name], _KEEPALIVE[name])
     link.setblocking(False)
     return link
 

@@ -36,11 +36,16 @@ def connect(ranks: tuple[int, ...], patience: float) -> Links:
     with contextlib.ExitStack() as undo:
         links = undo.enter_context(contextlib.closing(Links(meeting.rank, len(ranks))))
 
-        def listen() -> object:
-            links.listener, host = address.listen(master)
+        def listen(spans_hosts: bool = False) -> object:
+            if links.listener:
+                links.listener.close()
+            links.listener, host = address.listen(master, spans_hosts=spans_hosts)
             return host, links.listener.getsockname()[1]
 
         places = meeting.all_do("listen", listen)
+        # The master's own host may know it as localhost. Only the other ranks' addresses tell that there are more.
+        if len({address.is_loopback(host) for host, _ in places}) > 1:
+            places = meeting.all_do("listen for other hosts", lambda: listen(spans_hosts=True))
         links.addresses, links.secret = [(host or master, port) for host, port in places], meeting.nonce.encode()
         meeting.all_do("connect", links.connect_to_neighbours)
         meeting.all_do("accept", links.accept_neighbours)

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import struct
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from ds_peft_patch.errors import RankMismatchError, UnsupportedError, ZeroPatchError, warn_once
+from ds_peft_patch.errors import RankMismatchError, UnsupportedError, ZeroPatchError, is_out_of_memory, warn_once
 from ds_peft_patch.ranks import signals, stacks
-from ds_peft_patch.ranks.counter import CollectiveCounter
+from ds_peft_patch.ranks.counter import CollectiveCounter, ahead
 from ds_peft_patch.ranks.protocol import (
     Decision,
     Kind,
@@ -36,6 +37,7 @@ from ds_peft_patch.runtime import runtime
 
 PAUSE = "pause"  # the key with which a rank stops answering
 _PAUSE_TAG = digest((PAUSE, []))
+_CHANGES = (Kind.OFFER, Kind.WRITE, Kind.STEP)
 _REMEDIES = {
     Kind.READ: "Weights that a step is changing can be read only by all ranks together. Read them after the step.",
     Kind.WRITE: "Each rank holds a part of these weights, so make this call on every rank.",
@@ -48,26 +50,33 @@ _STEP_REMEDY = (
 
 
 class Route(NamedTuple):
-    """How shards travel."""
+    """To whom shards travel on the side channel. Without a route they go to all ranks, on the data group."""
 
-    readers: Sequence[int] | None = None  # to whom, if not to all
-    entered: int | None = None  # on the side channel only: the collectives that the readers have entered
+    readers: Sequence[int]
+    entered: int  # the collectives that the readers have entered
 
 
-TO_ALL = Route()
+class Transfer(Protocol):
+    def start(self) -> None: ...
+
+    def wait(self) -> None: ...
+
+    def values(self) -> dict[int, Tensor]: ...
 
 
 class Server(Protocol):
     """The owner of the shards."""
 
-    def preparing(self, ids: Sequence[int], *, route: Route | None) -> AbstractContextManager[str]:
-        """Around `serve`, or with no route `summarize`. Gives why this rank cannot, or ""."""
+    prefers_group: bool  # whether the data group is the faster way even to a single reader
 
-    def serve(self, keep: set[int]) -> dict[int, Tensor]:
-        """Join the gather, and return the values in `keep`."""
+    def objection(self, ids: Sequence[int]) -> str:
+        """Why this rank cannot serve these weights, or ""."""
 
-    def summarize(self, weight_id: int, statistic: str, entered: int) -> float:
-        """A number for this rank's shard, for a reader that has entered so many collectives."""
+    def prepare(self, ids: Sequence[int], route: Route | None) -> Transfer:
+        """Take the memory for a transfer."""
+
+    def summarize(self, weight_id: int, statistic: str, entered: int | None) -> float:
+        """A number for this rank's shard, for itself or for a reader that has entered so many collectives."""
 
 
 @dataclass
@@ -89,14 +98,16 @@ class Reply:
     notes: dict[int, Any] = field(default_factory=dict)  # JSON values by rank, of those that made this request
     amounts: list[int] = field(default_factory=list)
     values: dict[int, Tensor] = field(default_factory=dict)  # by id: all or part of a read that was served
+    collect: Callable[[], dict[int, Tensor]] | None = None  # gives them. It may lack memory, so not inside a round
     in_order: bool = True  # every rank was present, and had entered the same collectives
 
 
 class Rounds:
     """Without a transport, all ranks are taken to ask for the same."""
 
-    def __init__(self, rank: int, size: int, transport: Transport | None, counter: CollectiveCounter, server: Server):
-        self.rank, self.size, self.transport, self.counter, self.server = rank, size, transport, counter, server
+    def __init__(self, group: ProcessGroup, transport: Transport | None, counter: CollectiveCounter, server: Server):
+        self.rank, self.size, self.group = group.rank(), group.size(), group
+        self.transport, self.counter, self.server = transport, counter, server
         self.member, self.turns = Member(), Turns()
         self.watchdog = Watchdog(transport, counter) if transport else None
         self.someone_paused = False  # whether the last round let a rank stop answering without the others
@@ -108,7 +119,7 @@ class Rounds:
     def ask(self, request: Request) -> Reply:
         """Post `request` round after round, serving others' reads, until it is settled."""
         self.refuse_fork(request.what)
-        writes = runtime.thread.writes if request.kind in (Kind.OFFER, Kind.WRITE, Kind.STEP) else Writing.NO
+        writes = runtime.thread.writes if request.kind in _CHANGES else Writing.NO
         aside = request.kind == Kind.READ and stacks.is_bystander()
         # The training thread counts on, so only what had begun before this read shows a peer to be past it.
         entered = self.counter.read() if aside else None
@@ -127,6 +138,7 @@ class Rounds:
                 finally:
                     self.turns.give_back()
                 if reply:
+                    reply.values, reply.collect = reply.collect() if reply.collect else {}, None
                     return reply
                 if moved:  # The others are busy, not gone.
                     began = time.monotonic()
@@ -161,7 +173,7 @@ class Rounds:
         except ZeroPatchError:
             raise
         except RuntimeError as error:
-            if not self.transport:
+            if not self.transport or is_out_of_memory(error):
                 raise
             raise self.transport.lost_peers(what or "entering a collective", error) from error
 
@@ -203,7 +215,7 @@ class Rounds:
         # A responder that finds a rank gone leaves the telling to whoever next needs that rank.
         watched = contextlib.nullcontext() if mine.kind == Kind.ABSENT else self.watched(request.what)
         with watched, transport.in_round():
-            posts = transport.exchange(mine, self._keep_waiting, knock_after)
+            posts = self._set_apart(transport, transport.exchange(mine, self._keep_waiting, knock_after))
             self._round += 1
             verdicts, served = decision = decide(posts)
             over = self.member.advance(posts, decision, self.rank, writes, seconds)
@@ -222,7 +234,20 @@ class Rounds:
             raise self._mismatch(transport, request.kind, doings, list(reply.notes), mine.waited == Waited.TOO_LONG)
         if over and served is not None and mine.waited and not repeated:
             self._warn_of_absence(transport, posts)
-        return reply if over or reply.values else None, served is not None
+        return reply if over or reply.collect else None, served is not None
+
+    def _set_apart(self, transport: Transport, posts: list[Post]) -> list[Post]:
+        """Equal calls are not the same one if a collective lies between them. On gloo its rank would not have got
+        here. NCCL only queues it, and would pair it with the first collective that the others make for their call."""
+        meetings = [post for post in posts if post.kind in _CHANGES or (post.kind == Kind.READ and not post.size)]
+        if len({post.tag for post in meetings}) == len({(post.tag, post.entered) for post in meetings}):
+            return posts
+        steps = any(post.kind == Kind.STEP for post in meetings)
+        leads = ahead(transport.share(self.counter.position(self.group if steps else None)))
+        return [
+            post._replace(tag=-1 - rank, order=post.order + 1) if leads[rank] and post in meetings else post
+            for rank, post in enumerate(posts)
+        ]
 
     def _follow_up(
         self, transport: Transport, request: Request, posts: list[Post], decision: Decision
@@ -252,26 +277,33 @@ class Rounds:
     ) -> str:
         (ids, statistic), ready = subject, readers(posts)
         alike = [rank for rank in ready if posts[rank].tag == served.tag]
-        if reply.in_order:  # Where several ranks read, another's request may overlap this one.
-            route = Route(alike) if len(ready) == 1 else TO_ALL
-        else:
-            route = Route(alike, min(posts[rank].entered for rank in alike))
         wanted = set(ids) & set(request.ids) if request.kind == Kind.READ else set()
-        with self.server.preparing(ids, route=None if statistic else route) as own:
-            objections = {rank: text for rank, text in enumerate(transport.share(own)) if text}
-            if objections:
-                rank, text = min(objections.items())
-                me = f"{transport.names([self.rank])} is {stacks.doing(request.what)} without the other ranks"
-                return (
-                    f"{me}, but on {transport.names([rank])} {text}.\nMake this call on every rank." if wanted else ""
-                )
-            if statistic:
+        # Where several ranks read, another's request may overlap this one. If a device is full, the host's way is left.
+        routes: list[Route | None] = [None] if reply.in_order and (len(ready) > 1 or self.server.prefers_group) else []
+        for route in [*routes, Route(alike, min(posts[rank].entered for rank in alike))]:
+            transfer, objection = self._prepare(ids, route, moves=not statistic)
+            if objections := {rank: text for rank, text in enumerate(transport.share(objection)) if text}:
+                continue
+            if not transfer:
                 reply.amounts = transport.share(to_bits(self.server.summarize(ids[0], statistic, served.entered)))
-            else:
-                # A read that still has to wait, for a late rank or a write, cannot take these values as its own.
-                takes = not request.note and self.rank in (ready if route.readers is None else route.readers)
-                reply.values = self.server.serve(wanted if takes else set())
-        return ""
+                return ""
+            transfer.start()
+            transfer.wait()
+            # A read that still has to wait, for a late rank or a write, cannot take these values as its own.
+            if wanted and not request.note and self.rank in (route.readers if route else ready):
+                reply.collect = functools.partial(_values_of, transfer, wanted)
+            return ""
+        rank, text = min(objections.items())
+        me = f"{transport.names([self.rank])} is {stacks.doing(request.what)} without the other ranks"
+        return f"{me}, but on {transport.names([rank])} {text}.\nMake this call on every rank." if wanted else ""
+
+    def _prepare(self, ids: list[int], route: Route | None, *, moves: bool) -> tuple[Transfer | None, str]:
+        if (objection := self.server.objection(ids)) or not moves:
+            return None, objection
+        try:
+            return self.server.prepare(ids, route), ""
+        except RuntimeError as error:
+            return None, f"there is no memory to serve it ({error})"
 
     def _keep_waiting(self) -> None:
         assert self.transport and self.watchdog
@@ -302,6 +334,10 @@ class Rounds:
             f"{transport.names([self.rank])} is {doings[self.rank]} but{waited} {elsewhere}.\n"
             + _REMEDIES.get(kind, _STEP_REMEDY)
         )
+
+
+def _values_of(transfer: Transfer, wanted: set[int]) -> dict[int, Tensor]:
+    return {key: value for key, value in transfer.values().items() if key in wanted}
 
 
 def to_bits(number: float) -> int:

@@ -15,7 +15,6 @@ from ds_peft_patch.ranks.stacks import in_backward
 from ds_peft_patch.runner import backward
 from ds_peft_patch.weights import gather, streams, transfer
 from ds_peft_patch.weights.buffers import Buffers
-from ds_peft_patch.weights.device import compute_device
 from ds_peft_patch.weights.finding import sharded
 from ds_peft_patch.weights.param import ShardedParam
 
@@ -132,7 +131,7 @@ class Fetcher:
         missing = [weight for weight in block.weights if weight.id not in copy.values and weight.is_released]
         if not missing:
             return
-        if channel.size == 1 and all(weight.padded_shard.device == compute_device() for weight in missing):
+        if channel.size == 1 and all(weight.padded_shard.device == weight.device for weight in missing):
             with torch.inference_mode(False):
                 copy.values |= {weight.id: weight.shard.view(weight.shape) for weight in missing}
             return
@@ -151,10 +150,15 @@ class Fetcher:
 
     def _land(self, copy: _Copy) -> None:
         if pending := copy.pending:
+            copy.pending = None
             streams.join(self._stream)
             with copy.block.channel.watched(copy.block.what):
                 copy.values |= pending.values()
-            copy.pending, copy.buffers = None, copy.buffers + pending.buffers
+            copy.buffers += pending.buffers
+            for weight in copy.block.weights:
+                if weight.parked_from and weight.id in copy.values:
+                    with torch.inference_mode(False):
+                        copy.values[weight.id], copy.buffers = copy.values[weight.id].cpu(), []
 
     def _drop_ahead(self) -> None:
         """Without waiting for its transfer, which a rank that has failed may never join."""

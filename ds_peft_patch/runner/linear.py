@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import closing
+
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
@@ -45,20 +47,22 @@ class _Product(torch.autograd.Function):
 
 def _forward(x: Tensor, weight: ShardedParam) -> Tensor:
     output = None
-    for rows, places in pieces.of(weight, "running Linear"):
-        product = x @ rows.T
-        if output is None:  # Autocast decides its dtype.
-            output = product.new_zeros((*x.shape[:-1], weight.shape[0]))
-        for here, there in places:
-            output[..., there] += product[..., here]
+    with closing(pieces.of(weight, "running Linear")) as arriving:
+        for rows, places in arriving:
+            product = x @ rows.T
+            if output is None:  # Autocast decides its dtype.
+                output = product.new_zeros((*x.shape[:-1], weight.shape[0]))
+            for here, there in places:
+                output[..., there] += product[..., here]
     return output
 
 
 def _backward(grad: Tensor, weight: ShardedParam) -> Tensor:
     total = grad.new_zeros((*grad.shape[:-1], weight.shape[1]), dtype=torch.promote_types(grad.dtype, torch.float32))
-    for rows, places in pieces.of(weight, "in backward through Linear"):
-        part = grad.new_zeros((*grad.shape[:-1], len(rows)))
-        for here, there in places:
-            part[..., here] = grad[..., there]
-        total += part @ rows.to(grad.dtype)
+    with closing(pieces.of(weight, "in backward through Linear")) as arriving:
+        for rows, places in arriving:
+            part = grad.new_zeros((*grad.shape[:-1], len(rows)))
+            for here, there in places:
+                part[..., here] = grad[..., there]
+            total += part @ rows.to(grad.dtype)
     return total.to(grad.dtype)

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.tensors import autograd, callers, export, operations, rebinding, whole
-from ds_peft_patch.weights import write
+from ds_peft_patch.weights import streams, write
 from ds_peft_patch.weights.alias import Alias, Intercepted
 from ds_peft_patch.weights.finding import sharded, users_of
-from ds_peft_patch.weights.param import PIN, ShardedParam, raw, seeing_placeholders
+from ds_peft_patch.weights.param import PIN, ShardedParam, raw, released_on_error, seeing_placeholders
 from ds_peft_patch.wrapping import Call, T, replaced, wrapped
 
 _DATA = torch._C.TensorBase.data
@@ -148,7 +148,8 @@ def after_partitioning(call: Call[None], param: nn.Parameter) -> None:
 
 def after_gather(call: Call[T], params: Sequence[nn.Parameter]) -> T:
     """Code that calls `param.all_gather()` goes on to treat the parameter as its own."""
-    result = call()
+    with released_on_error([interceptor.weight for interceptor in _interceptors(params)]):
+        result = call()
     if _is_watching() and callers.gathers_by_hand():
         for interceptor in _interceptors(params):
             interceptor.by_hand = True
@@ -163,19 +164,23 @@ def around_release(call: Call[None], params: Sequence[nn.Parameter], has_been_up
             by_hand.append(interceptor)
             interceptor.by_hand, interceptor.written = False, interceptor.written and not has_been_updated
             interceptor.refresh()
+    if has_been_updated:
+        streams.await_reads()
     with raw():
         call()
     for interceptor in interceptors:
+        if interceptor.weight.parked_from:  # DeepSpeed has gathered it on the device, and left a placeholder there.
+            interceptor.weight.data = interceptor.weight.data.cpu()
         interceptor.weight.guard_placeholder()
         if interceptor.in_use:
             interceptor.refresh()
     if has_been_updated:
-        runtime.generation += 1
         for interceptor in interceptors:
             interceptor.weight.changes += 1
         for interceptor in by_hand:
             if interceptor.weight.is_plain:
                 interceptor.weight.shard_changed(keep_precision=True)
+        streams.note_write()
 
 
 def unwatched(call: Call[T]) -> T:
@@ -242,6 +247,13 @@ def _apply(cls: type[torch.autograd.Function], *args: Any, **kwargs: Any) -> Any
     return apply(*args, **kwargs)
 
 
+def _set(param: nn.Parameter, *args: Any, **kwargs: Any) -> Any:
+    """torch does not pass this one to `__torch_function__`, and would change only the placeholder."""
+    if len(args) == 1 and isinstance(args[0], Tensor) and args[0].shape == param.shape:
+        return operations.on_function(Tensor.set_, (param, *args), kwargs)
+    return Tensor.set_(param, *args, **kwargs)
+
+
 @functools.cache
 def _subclass(cls: Any) -> type:
     """It has the same name, and calling it makes an ordinary one: libraries rebuild a parameter by `type(p)(...)`."""
@@ -250,6 +262,7 @@ def _subclass(cls: Any) -> type:
         "__new__": lambda _, *args, **kwargs: cls(*args, **kwargs),
         "__torch_function__": classmethod(_torch_function),
         "__reduce_ex__": export.reduce,
+        "set_": _set,
         "__copy__": lambda param: rebinding.new_parameter(param, param.requires_grad),
     }
     return type(cls)(cls.__name__, (Intercepted, cls), members)

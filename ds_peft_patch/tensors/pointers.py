@@ -27,7 +27,7 @@ LIMIT = 10**9  # elements behind pointers at a time; the default of stage3_max_l
 def take(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     weight = weight_behind(args[0])
     assert weight
-    if func.__name__ == "__get__" and weight.device.type == "cpu":
+    if func.__name__ == "__get__" and weight.device.type != "cuda":
         raise AttributeError("__cuda_array_interface__")  # NumPy's and CuPy's hasattr probes must not gather.
     whole = _addresses(weight) if callers.only_compares_pointers() else _exposed(weight)
     return func(view_in(args[0], whole), *args[1:], **kwargs)

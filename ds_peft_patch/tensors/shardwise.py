@@ -15,7 +15,6 @@ from ds_peft_patch.tensors import autograd
 from ds_peft_patch.weights import gather, transfer, write
 from ds_peft_patch.weights.alias import Intercepted, source_of
 from ds_peft_patch.weights.param import ShardedParam
-from ds_peft_patch.weights.streams import note_write
 
 _FOREACH = "_foreach_"
 _ELEMENTWISE = {
@@ -94,7 +93,7 @@ def attempt(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: Ma
     # A small weight that stays gathered has its copy changed in the same way.
     copies = [part.on_copies(what) if part.target.is_gathered else None for part in writes]
     ids, amount = [part.target.id for part in writes], digest((name, list(kwargs), [w.identity() for w in writes]))
-    with channel.changing_shards():
+    with write.changing([writes[0].target]):
         reply = channel.write(what, "shardwise", ids, amount=amount, optional=bool(runtime.thread.deferred))
         if not reply.agreed or len(set(reply.amounts)) > 1:
             return NotImplemented
@@ -106,7 +105,6 @@ def attempt(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: Ma
                 part.target.store(whole[0], keep_precision=name != "copy_")
             else:
                 part.target.shard_changed(keep_precision=name != "copy_")
-        note_write()
     return args[0]
 
 

@@ -55,13 +55,20 @@ class _Copies:
     def store(self, also: Sequence[ShardedParam] = ()) -> None:
         """Store the values that have been written to."""
         changed = {w: whole for w, whole in self.wholes.items() if whole._version != self._versions[w] or w in also}
+        for tensor in self.lazy:
+            if _layout(value := self.values[id(tensor)]) == self._layouts[id(tensor)]:
+                continue
+            if not (weight := source_of(tensor)) or value.shape != weight.shape or not value.is_contiguous():
+                raise UnsupportedError(
+                    f"{self.what} would change the shape or the memory of a partitioned weight.\n"
+                    "Use the operation's out-of-place form, and assign a new nn.Parameter."
+                )
+            # It has only been given other memory, as cuDNN gives a recurrent layer's weights one buffer.
+            changed[weight] = value
+            if self.wholes[weight].equal(value):
+                del changed[weight]
         for weight in changed:
             recent.forget(_IN_GRAPH, weight)
-        if any(_layout(value) != self._layouts[key] for key, value in self.values.items()):
-            raise UnsupportedError(
-                f"{self.what} would change the shape or the memory of a partitioned weight.\n"
-                "Use the operation's out-of-place form, and assign a new nn.Parameter."
-            )
         write.assign(changed, self.what, keep_precision=True)
 
     def _value_of(self, tensor: Tensor) -> Tensor:
@@ -112,7 +119,9 @@ def collective(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     result = operator(*whole.put_into(args), **kwargs)
     targets = [tensor for tensor in tensors_in(args[0]) if isinstance(tensor, Intercepted) and name.endswith("_")]
     if targets:
-        torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+        # For a blocking call NCCL gives no handle, from torch 2.8. It has made the stream wait already.
+        if work := torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result):
+            work.wait()
         whole.store(also=[weight for weight in map(weight_behind, targets) if weight])
     return with_tensors(result, lambda t: next((x for x in whole.lazy if whole.values[id(x)] is t), t))
 

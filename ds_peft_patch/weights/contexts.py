@@ -137,7 +137,7 @@ def _store_deferred(notes: dict[int, list[int]], channel: Channel) -> None:
         mine = key in notes[channel.rank]
         value = weight.data if mine else weight.data.new_empty(weight.shape)
         with channel.watched(_CHANGING):
-            transfer.broadcast([value], source, channel)
+            transfer.broadcast([value], source, weight)
         weight.store(value, keep_precision=True)
         if mine and not weight.in_use:
             weight.release()

@@ -1,4 +1,4 @@
-"""Changing the dtype or the shape of partitioned weights. Shards stay on the device that DeepSpeed chose."""
+"""Changing the dtype, the device or the shape of partitioned weights."""
 
 from __future__ import annotations
 
@@ -18,17 +18,20 @@ from ds_peft_patch.wrapping import Call, T, replaced
 
 
 def apply(call: Call[T], module: nn.Module, fn: Callable[[Tensor], Tensor], recurse: bool) -> T:
-    """`Module._apply`, which casts only the placeholders. It recurses; the outermost call does the work."""
+    """`Module._apply`, which converts only the placeholders. It recurses; the outermost call does the work."""
     if "deepspeed" not in sys.modules or runtime.thread.converting:
         return call()
     weights = sharded_in(module) if recurse else sharded_among(module._parameters.values())
-    weights = [weight for weight in weights if fn(weight.data.new_empty(0)).dtype != weight.dtype]
+    recast = [weight for weight in weights if fn(weight.data.new_empty(0)).dtype != weight.dtype]
     with (
         replaced(runtime.thread, "converting", True),
-        casting(weights, f"casting {type(module).__name__}"),
+        casting(recast, f"casting {type(module).__name__}"),
         seeing_placeholders(),
     ):
-        return call()
+        result = call()
+    for weight in weights:
+        weight.follow_device()
+    return result
 
 
 def cast_parameters(module: nn.Module, dtype: torch.dtype) -> None:

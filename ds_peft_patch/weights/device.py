@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import torch
-
 if TYPE_CHECKING:
+    import torch
     from deepspeed.accelerator import DeepSpeedAccelerator
 
 
@@ -16,5 +15,7 @@ def accelerator() -> DeepSpeedAccelerator:
     return get_accelerator()
 
 
-def compute_device() -> torch.device:
-    return torch.device(accelerator().current_device_name())
+def make_current(device: torch.device) -> None:
+    """For DeepSpeed's code, which uses the thread's current device. A new thread starts on the first of the host."""
+    if device.type != "cpu":
+        accelerator().set_device(device.index)

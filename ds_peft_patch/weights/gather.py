@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +18,12 @@ from ds_peft_patch.ranks.stacks import doing, in_backward, is_bystander
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import transfer
 from ds_peft_patch.weights.alias import Alias, source_of
+from ds_peft_patch.weights.device import make_current
 from ds_peft_patch.weights.finding import sharded, sharded_among
 from ds_peft_patch.weights.param import ShardedParam, raw, untracked
 
 StateDict = dict[str, Any]  # tensors, and whatever a module's get_extra_state returns
+Device: TypeAlias = torch.device | str | None
 
 
 def request(
@@ -37,7 +39,9 @@ def request(
     return channel.read(what, method, ids, order=order, amount=amount, patient=patient)
 
 
-def fetch(weights: Sequence[ShardedParam], what: str, served: Mapping[int, Tensor] | None = None) -> list[Tensor]:
+def fetch(
+    weights: Sequence[ShardedParam], what: str, served: Mapping[int, Tensor] | None = None, device: Device = None
+) -> list[Tensor]:
     """Values rebuilt from the shards. `served` holds those that an earlier request has already brought."""
     values = dict(served or {})
     if runtime.exposed:  # Compiled code may have written to these.
@@ -46,11 +50,12 @@ def fetch(weights: Sequence[ShardedParam], what: str, served: Mapping[int, Tenso
         while missing := [weight for weight in shared if weight.id not in values]:
             values |= _fetch_some(channel, missing, what)
     with torch.inference_mode(False):
-        return [values[weight.id].to(weight.device, weight.dtype) for weight in weights]
+        return [values[weight.id].to(device or weight.device, weight.dtype) for weight in weights]
 
 
 def _fetch_some(channel: Channel, weights: Sequence[ShardedParam], what: str) -> dict[int, Tensor]:
-    plain = transfer.Gather([weight for weight in weights if weight.is_plain], channel)
+    alone = channel.transport and is_bystander()  # Such a read is never agreed, and so needs no room on the device.
+    plain = transfer.Gather([weight for weight in weights if weight.is_plain and not alone], channel)
     if not (reply := request(channel, weights, what, "read")).agreed:
         return reply.values
     with channel.agreed(), channel.watched(what):
@@ -59,17 +64,20 @@ def _fetch_some(channel: Channel, weights: Sequence[ShardedParam], what: str) ->
         return values | {w.id: w.gather_through_deepspeed() for w in weights if w.id not in values}
 
 
-def read(weights: Sequence[ShardedParam], what: str) -> list[Tensor]:
-    """Whole values, with no communication for what is gathered already. It changes no parameter's state."""
+def read(weights: Sequence[ShardedParam], what: str, device: Device = None) -> list[Tensor]:
+    """Whole values, with no communication for what is gathered already. It changes no parameter's state.
+
+    They are on `device`, or on each weight's own.
+    """
     beside = is_bystander()
     with pinned(weights if beside else [], what):
         if beside:
             _refuse_second_step(weights)
-        values = {weight: copy for weight in weights if (copy := weight.copy_at_hand()) is not None}
-        if beside:  # With one rank the copy is the shard, which the next step changes.
-            values = {weight: copy.clone() for weight, copy in values.items()}
+        copies = {weight: copy for weight in weights if (copy := weight.copy_at_hand()) is not None}
+        # With one rank the copy is the shard, which the next step changes.
+        values = {weight: copy.to(device, copy=beside) for weight, copy in copies.items()}
         missing = sorted(set(weights) - set(values), key=lambda weight: weight.id)
-        values.update(zip(missing, fetch(missing, what), strict=True))
+        values.update(zip(missing, fetch(missing, what, device=device), strict=True))
     return [values[weight] for weight in weights]
 
 
@@ -86,9 +94,11 @@ def pinned(weights: Sequence[ShardedParam], what: str) -> Iterator[None]:
 def engines_kept_out(weights: Sequence[ShardedParam], what: str) -> Iterator[None]:
     """For a block that changes what is gathered, which an engine in another thread would trip over."""
     with ExitStack() as stack:
-        if is_bystander() and any(weight.engine for weight in weights):
-            stack.enter_context(runtime.running)
-            stack.enter_context(pinned(weights, what))
+        if weights and is_bystander():
+            make_current(weights[0].rank_device)
+            if any(weight.engine for weight in weights):
+                stack.enter_context(runtime.running)
+                stack.enter_context(pinned(weights, what))
         yield
 
 
@@ -131,7 +141,7 @@ def with_parameters(model: nn.Module, given: Mapping[str, object] | None) -> Sta
 
 
 def whole_state(
-    state: Mapping[str, object], what: str, device: torch.device | str | None = None, *, shows_progress: bool = False
+    state: Mapping[str, object], what: str, device: Device = None, *, shows_progress: bool = False
 ) -> StateDict:
     """A `keep_vars` state dict with whole, detached tensors. Tied entries stay one tensor."""
     whole: dict[int, Tensor] = {}
@@ -139,7 +149,7 @@ def whole_state(
     with pinned(weights, what):
         batches = list(transfer.batches((weight, weight.nbytes) for weight in weights))
         for batch in activity.progress(what, "batch", batches) if shows_progress else batches:
-            whole |= {id(w.param): value.to(device) for w, value in zip(batch, read(batch, what), strict=True)}
+            whole |= {id(w.param): value for w, value in zip(batch, read(batch, what, device), strict=True)}
     for value in state.values():
         if isinstance(value, Tensor) and id(value) not in whole:
             whole[id(value)] = value.detach().to(device, copy=isinstance(value, Alias))

@@ -51,4 +51,4 @@ def spread_ordinary(model: nn.Module, what: str) -> None:
     if ordinary and (weights := sharded_in(model)):
         channel = transfer.channel_of(weights[0])
         with write.writing(weights[:1], what), channel.watched(what):
-            transfer.broadcast(ordinary, 0, channel)
+            transfer.broadcast(ordinary, 0, weights[0])

@@ -9,6 +9,7 @@ master       the optimizer's fp32 copy of the shard, from which each step overwr
 
 from __future__ import annotations
 
+import functools
 import inspect
 import weakref
 from collections.abc import Iterator, Sequence
@@ -21,10 +22,13 @@ from torch import Tensor, nn
 
 from ds_peft_patch.errors import UnsupportedError
 from ds_peft_patch.runtime import runtime
+from ds_peft_patch.weights import streams
+from ds_peft_patch.weights.device import make_current
 from ds_peft_patch.weights.formats import Format, format_of, quantization_of
 from ds_peft_patch.wrapping import replaced
 
 if TYPE_CHECKING:
+    from deepspeed.runtime.zero import Init
     from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
     from torch.utils.hooks import RemovableHandle
 
@@ -32,6 +36,7 @@ if TYPE_CHECKING:
 
 PIN = -1  # in ds_active_sub_modules, the id of no module: an engine does not release what is in use
 MARK = "ds_id"  # an attribute that a partitioned parameter has: a quick first test, and one that Dynamo can trace
+DEFAULT_BUDGET = 10**9  # DeepSpeed's stage3_max_live_parameters
 _DATA = torch._C.TensorBase.data
 
 raw = torch._C.DisableTorchFunctionSubclass  # a context in which a parameter shows what it really holds
@@ -41,6 +46,10 @@ class Owner(Protocol):
     """The engine, as far as a weight needs to know it."""
 
     used_outside: bool
+    stream: torch.Stream | None  # on which it gathers
+
+    @property
+    def budget(self) -> int: ...
 
     def await_prefetch(self, weight: ShardedParam) -> None: ...
 
@@ -77,6 +86,7 @@ class ShardedParam:
         self.in_block = False  # whether an engine has ever fetched it with a block
         self.contexts: list[bool] = []  # open contexts that keep it whole: whether each stores changes at its end
         self.optimizer_slot: Tensor | None = None  # the shard's place in a flat buffer, while a cast has moved it out
+        self.parked_from: torch.device | None = None  # where the shard belongs, while its model is moved to the CPU
         self.interceptor: Interceptor | None = None
         self.aliases: weakref.WeakValueDictionary[int, Alias] = weakref.WeakValueDictionary()
         self.graphs: weakref.WeakSet[object] = weakref.WeakSet()  # autograd's nodes for its uses outside its module
@@ -111,6 +121,16 @@ class ShardedParam:
         """Where the whole weight goes. An offloaded shard is elsewhere."""
         with raw():
             return self.param.device
+
+    @functools.cached_property
+    def init(self) -> Init:
+        """The zero.Init that partitioned it, which only the closures that it left on the parameter know."""
+        return inspect.getclosurevars(self.param.convert_to_zero_parameters).nonlocals["self"]
+
+    @property
+    def rank_device(self) -> torch.device:
+        """Where its collectives run."""
+        return self.init.local_device
 
     @property
     def kind(self) -> type[nn.Parameter]:
@@ -183,6 +203,10 @@ class ShardedParam:
         return self.param.ds_status._name_ == "NOT_AVAILABLE"
 
     @property
+    def is_in_flight(self) -> bool:
+        return self.param.ds_status._name_ == "INFLIGHT"
+
+    @property
     def is_gathered(self) -> bool:
         """Whether `data` is whole, after waiting for a prefetch that is under way."""
         if self.param.ds_status._name_ == "INFLIGHT" and (engine := self.engine):
@@ -192,7 +216,12 @@ class ShardedParam:
     def copy_at_hand(self) -> Tensor | None:
         """The gathered copy, if there is one now. It waits for no prefetch: a stopped rank never joins one."""
         data = self.data  # First, as the training thread may be releasing it.
-        return data if self.has_copy and data.shape == self.shape else None
+        if not self.has_copy or data.shape != self.shape:
+            return None
+        # An engine calls it available before any stream waits for it, and a thread or a signal may come in between.
+        if (engine := self.engine) and not self.holds:
+            streams.join(engine.stream)
+        return data
 
     @property
     def has_copy(self) -> bool:
@@ -297,7 +326,7 @@ class ShardedParam:
         self._refresh()
 
     def refuse_if_in_flight(self, what: str) -> None:
-        if self.param.ds_status._name_ == "INFLIGHT":
+        if self.is_in_flight:
             raise UnsupportedError(
                 f"{what} needs a weight that an engine is prefetching, and the patch engine_tracking is not in force."
                 "\nCall engine.empty_partition_cache() first."
@@ -310,7 +339,8 @@ class ShardedParam:
 
     def gather_through_deepspeed(self) -> Tensor:
         """A collective, for the formats that only DeepSpeed can swap in or dequantize."""
-        with seeing_placeholders():
+        make_current(self.rank_device)
+        with seeing_placeholders(), released_on_error([self]):
             self.param.all_gather_coalesced([self.param], quantize=self.format is Format.QUANTIZED).wait()
             value = self.data.clone() if self.group.size() == 1 else self.data
             self.param.partition()
@@ -360,11 +390,24 @@ class ShardedParam:
             self.param.ds_tensor.data = shard.to(self.dtype)
         self.shard_changed()
 
+    def follow_device(self) -> None:
+        """After the placeholder has moved: the shard leaves the accelerator with it, and comes back with it."""
+        if self.device.type == "cpu" != self.rank_device.type:
+            if not self.parked_from and self.is_plain and not self.engine and not self.optimizer:
+                self.parked_from, self.param.ds_tensor.data = self.padded_shard.device, self.padded_shard.cpu()
+        elif self.parked_from:
+            self.param.ds_tensor.data, self.parked_from = self.padded_shard.to(self.parked_from), None
+
     # The engine and the optimizer
 
     @property
     def engine(self) -> Owner | None:
         return self._engine() if self._engine else None
+
+    @property
+    def budget(self) -> int:
+        """The `stage3_max_live_parameters` that it is under: how many elements may be gathered at a time."""
+        return engine.budget if (engine := self.engine) else vars(self.init).get("_zero_patch_budget", DEFAULT_BUDGET)
 
     @property
     def optimizer(self) -> DeepSpeedZeroOptimizer_Stage3 | None:
@@ -373,6 +416,9 @@ class ShardedParam:
         return optimizer if optimizer and optimizer.get_param_id(self.param) in optimizer.grad_position else None
 
     def attach(self, engine: Owner) -> None:
+        if self.parked_from:  # An engine computes on the rank's device.
+            self.data = self.data.to(self.rank_device)
+            self.follow_device()
         self._engine = weakref.ref(engine)
         self.remove_guard()
 
@@ -419,11 +465,10 @@ class ShardedParam:
             shard = shard.detach().to(self.dtype, copy=True)
             vars(shard).update(vars(self.param.ds_tensor))
         new = nn.Parameter(self.stand_in(), requires_grad)
-        # Only the closures that it left on the parameter know the zero.Init that partitioned it.
-        init = inspect.getclosurevars(self.param.convert_to_zero_parameters).nonlocals["self"]
-        init._convert_to_deepspeed_param(new)
+        self.init._convert_to_deepspeed_param(new)
         new.ds_tensor, new.ds_numel_aligned = shard, self.param.ds_numel_aligned
         (twin := ShardedParam(new)).release()
+        twin.parked_from = self.parked_from
         if share:
             twin._twins = self._twins = self._twins or weakref.WeakSet([self])
             self._twins.add(twin)
@@ -491,6 +536,18 @@ class ShardedParam:
 def seeing_placeholders() -> AbstractContextManager[None]:
     """A context in which a released parameter is its placeholder, for code that is written for that."""
     return replaced(runtime.thread, "sees_placeholders", True)
+
+
+@contextmanager
+def released_on_error(weights: Sequence[ShardedParam]) -> Iterator[None]:
+    """Around one of DeepSpeed's gathers. If that runs out of memory, it leaves weights half gathered for good."""
+    released = [weight for weight in weights if weight.is_released]
+    try:
+        yield
+    except BaseException:
+        for weight in released:
+            weight.release()
+        raise
 
 
 @contextmanager

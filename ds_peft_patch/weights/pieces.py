@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ds_peft_patch.weights import gather, transfer
-from ds_peft_patch.weights.device import compute_device
 from ds_peft_patch.weights.param import ShardedParam
 
 SMALLEST = 1 << 24  # bytes of a piece
@@ -27,14 +26,17 @@ def are_worthwhile(weight: ShardedParam) -> bool:
     return weight.nbytes > 2 * SMALLEST and weight.is_plain and weight.group.size() > 1
 
 
-def of(weight: ShardedParam, what: str) -> Iterator[Piece]:
-    """The next piece travels while the caller uses this one. A rank that is on its own gets the whole as one piece."""
+def of(weight: ShardedParam, what: str) -> Generator[Piece]:
+    """The next piece travels while the caller uses this one. A rank that is on its own gets the whole as one piece.
+
+    A caller that stops early must close it.
+    """
     channel, (height, width), size = transfer.channel_of(weight), weight.shape, weight.shard_numel
     spans = [(min(r * size // width, height), min(-(-(r + 1) * size // width), height)) for r in range(channel.size)]
     most = max(stop - start for start, stop in spans)
     step = -(-most // min(-(-weight.nbytes // SMALLEST), _MOST))
     with torch.inference_mode(False):
-        buffers = weight.padded_shard.new_empty((2, channel.size, step * width), device=compute_device())
+        buffers = weight.padded_shard.new_empty((2, channel.size, step * width), device=weight.rank_device)
     if not (reply := gather.request(channel, [weight], what, "pieces")).agreed:
         del buffers
         yield Piece(gather.fetch([weight], what, reply.values)[0], [(slice(None), slice(None))])
@@ -45,14 +47,23 @@ def of(weight: ShardedParam, what: str) -> Iterator[Piece]:
         with channel.agreed():
             return transfer.fill_rows(buffers[index % 2], channel)
 
-    works = start(0)
-    for index, done in enumerate(range(0, most, step)):
-        with channel.watched(what):
-            transfer.finish(works, channel, buffers.device)
-        works = start(index + 1) if done + step < most else []
-        counts = [(first + done, min(step, stop - first - done)) for first, stop in spans]
-        places = [(slice(r * step, r * step + n), slice(row, row + n)) for r, (row, n) in enumerate(counts) if n > 0]
-        yield Piece(buffers[index % 2].view(-1, width).to(weight.dtype), places)
+    def arrivals() -> Iterator[tuple[int, Tensor]]:
+        works = start(0)
+        for index, done in enumerate(range(0, most, step)):
+            with channel.watched(what):
+                transfer.finish(works, channel, buffers.device)
+            works = start(index + 1) if done + step < most else []
+            yield done, buffers[index % 2]
+
+    coming = arrivals()
+    try:
+        for done, rows in coming:
+            counts = [(first + done, min(step, stop - first - done)) for first, stop in spans]
+            places = [(slice(r * step, r * step + n), slice(at, at + n)) for r, (at, n) in enumerate(counts) if n > 0]
+            yield Piece(rows.view(-1, width).to(weight.device, weight.dtype), places)
+    finally:  # The other ranks count on every piece, even if this one has run out of memory.
+        for _ in coming:
+            pass
 
 
 def _copy_rows(weight: ShardedParam, begin: int, target: Tensor) -> None:

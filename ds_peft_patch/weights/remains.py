@@ -21,6 +21,7 @@ class Remains:
     def __init__(self, weight: ShardedParam) -> None:
         self.id, self.numel, self.shard_numel = weight.id, weight.numel, weight.shard_numel
         self.shape: torch.Size = weight.shape
+        self.rank_device = weight.rank_device
         self._holder: Tensor = weight.param.ds_tensor  # An optimizer points its .data elsewhere.
         self._length = len(weight.shard)
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from ds_peft_patch.ranks.channel import Channel
+from ds_peft_patch.ranks.protocol import digest
 from ds_peft_patch.weights import gather, transfer, write
-from ds_peft_patch.weights.device import compute_device
 from ds_peft_patch.weights.param import ShardedParam
 
 WHAT = "looking up rows of an Embedding"
@@ -19,51 +20,68 @@ def lookup(table: ShardedParam, ids: Tensor) -> Tensor:
     """The rows for sorted, distinct ids."""
     channel = transfer.channel_of(table)
     channel.peers_may_read = True
-    reply = gather.request(channel, [table], WHAT, "rows", amount=len(ids))
-    if not reply.agreed:
-        (whole,) = gather.fetch([table], WHAT, reply.values)
-        return whole[ids.to(whole.device)]
-    with channel.agreed(), channel.watched(WHAT):
-        if rows_are_cheaper(reply.amounts, table):
-            rows = _exchange_rows(table, _all_ids(ids, reply.amounts, channel), channel)
-        else:
-            (whole := transfer.Gather([table], channel)).start()
-            rows = whole.values()[table.id][ids.to(compute_device())]
-    return rows.to(table.device, table.dtype)
+    if channel.size == 1:
+        return _rows(table, ids)
+    few = channel.transport and are_few(len(ids) * channel.size, table)
+    wanted = channel.members(WHAT, table.id, ids.tolist() if few else None)
+    if len(wanted) < channel.size or None in wanted.values():
+        return _from_whole(table, ids)
+    everyones = _union(wanted.values())
+    rows = _rows(table, everyones)
+    return rows[torch.searchsorted(everyones, ids).to(rows.device)]
 
 
-def rows_are_cheaper(amounts: Sequence[int], table: ShardedParam) -> bool:
-    """Whether the rank with most ids receives fewer bytes as everyone's ids and its own rows than as the table."""
-    row = table.shape[1] * table.dtype.itemsize
-    return max(amounts) * (8 * len(amounts) + row) < table.shape[0] * row
+def are_few(count: int, table: ShardedParam) -> bool:
+    """Whether so many rows are worth an exchange of their own."""
+    return count < table.shape[0]
 
 
 def update(table: ShardedParam, ids: Tensor, change: Callable[[Tensor], Tensor]) -> None:
     """Store `change(rows)` for all ranks' `ids`, if all ranks are making this call."""
     channel = transfer.channel_of(table)
-    with write.changing([table]), channel.agreed(), channel.watched(WHAT), torch.no_grad():
-        reply = channel.write(WHAT, "rows", [table.id], amount=len(ids), optional=True)
+    with write.changing([table]), channel.agreed(), torch.no_grad():
+        reply = channel.write(WHAT, "rows", [table.id], note=ids.tolist(), optional=True)
         if not reply.agreed:
             return
-        everyone = torch.cat(_all_ids(ids, reply.amounts, channel)).unique()
-        rows = change(_exchange_rows(table, [everyone] * channel.size, channel))
+        wanted = list(reply.notes.values())
+        if channel.size > 1 and not channel.transport:
+            dist.all_gather_object(wanted, ids.tolist(), group=channel.group)
+        everyones = _union(wanted)
+        rows = change(_rows(table, everyones))
         (start, stop), width, shard = table.span, table.shape[1], table.shard
-        places = (everyone[:, None] * width + torch.arange(width, device="cpu")).view(-1)
+        places = (everyones[:, None] * width + torch.arange(width, device="cpu")).view(-1)
         mine = (places >= start) & (places < stop)
         shard[places[mine] - start] = rows.view(-1)[mine].to(shard)
         if table.is_gathered:
-            table.data[everyone] = rows.to(table.device, table.dtype)
+            table.data[everyones] = rows.to(table.data)
         table.shard_changed(keep_precision=True)
 
 
-def _all_ids(ids: Tensor, amounts: Sequence[int], channel: Channel) -> list[Tensor]:
-    if channel.size == 1 or not max(amounts):
-        return [ids] * channel.size
-    device = compute_device()
-    padded = ids.new_zeros((channel.size, max(amounts)), device=device)
-    padded[channel.rank, : len(ids)] = ids
-    transfer.finish([channel.group._allgather_base(padded.view(-1), padded[channel.rank])], channel, device)
-    return [row[:amount] for row, amount in zip(padded.cpu(), amounts, strict=True)]
+def _union(wanted: Iterable[list[int]]) -> Tensor:
+    return torch.asarray(sorted(set().union(*wanted)), dtype=torch.long, device="cpu")
+
+
+def _rows(table: ShardedParam, ids: Tensor) -> Tensor:
+    """For ids that all ranks share. In rank order, the parts that they own are exactly those rows, flattened."""
+    channel, width = transfer.channel_of(table), table.shape[1]
+    bounds = [_elements_before(ids, rank * table.shard_numel, width) for rank in range(channel.size + 1)]
+    sizes = [stop - start for start, stop in itertools.pairwise(bounds)]
+    if not are_few(max(sizes) * channel.size // max(width, 1), table):
+        return _from_whole(table, ids)
+    parts = table.padded_shard.new_empty((channel.size, max(sizes)), device=table.rank_device)
+    parts[channel.rank, : sizes[channel.rank]] = torch.cat(_owned_parts(table, ids))
+    # Only now, so that a rank without the memory has not left the others waiting in the collective.
+    if not (reply := gather.request(channel, [table], WHAT, f"rows {digest(ids.tolist())}")).agreed:
+        return _from_whole(table, ids, reply.values)
+    with channel.agreed(), channel.watched(WHAT):
+        transfer.finish(transfer.fill_rows(parts, channel), channel, parts.device)
+    rows = torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
+    return rows.view(len(ids), width).to(table.device, table.dtype)
+
+
+def _from_whole(table: ShardedParam, ids: Tensor, served: Mapping[int, Tensor] | None = None) -> Tensor:
+    (whole,) = gather.fetch([table], WHAT, served)
+    return whole[ids.to(whole.device)]
 
 
 def _elements_before(ids: Tensor, position: int, width: int) -> int:
@@ -85,22 +103,3 @@ def _owned_parts(table: ShardedParam, ids: Tensor) -> list[Tensor]:
         shard[head:tail].view(count, width).index_select(0, inner.to(shard.device)).view(-1),
         shard[tail : len(shard) if first + count in ids else tail],
     ]
-
-
-def _exchange_rows(table: ShardedParam, wanted: Sequence[Tensor], channel: Channel) -> Tensor:
-    """In rank order, the parts that arrive are exactly the wanted rows, flattened."""
-    width, size, mine = table.shape[1], table.shard_numel, wanted[channel.rank]
-    device = compute_device()
-    parts = [_owned_parts(table, ids) for ids in wanted]
-    rows = outgoing = torch.cat([piece for pieces in parts for piece in pieces]).to(device)
-    if channel.size > 1:
-        bounds = [_elements_before(mine, rank * size, width) for rank in range(channel.size + 1)]
-        rows, unit = outgoing.new_empty(len(mine) * width), outgoing.element_size()
-        work = channel.group.alltoall_base(
-            rows.view(torch.uint8),
-            outgoing.view(torch.uint8),
-            [(bounds[rank + 1] - bounds[rank]) * unit for rank in range(channel.size)],
-            [sum(map(len, pieces)) * unit for pieces in parts],
-        )
-        transfer.finish([work], channel, device)
-    return rows.view(len(mine), width)

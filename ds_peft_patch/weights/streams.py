@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from ds_peft_patch.runtime import runtime
-from ds_peft_patch.weights.device import accelerator
+from ds_peft_patch.weights.device import accelerator, make_current
 
 if TYPE_CHECKING:
-    from torch import Event, Stream
+    from torch import Event, Stream, device
 
     from ds_peft_patch.ranks.channel import Channel
 
 
 class Streams:
-    def __init__(self) -> None:
-        self._device = accelerator().current_device()
-        self._theirs: list[Stream] = [accelerator().current_stream()]
+    def __init__(self, rank_device: device) -> None:
+        self._device = rank_device
+        self._theirs: list[Stream] = [self.current()]
         self._gathering: list[Stream] = []
         self._own = self._draw()
         # Writes that may not have run yet, each with the collectives that were queued before it.
         self._writes: list[tuple[dict[Channel, int], Event]] = []
+        # By stream, the last read of shards that may not have run yet. Those of shards on the host are kept apart.
+        self._reads: dict[Stream, Event] = {}
+        self._uploads: dict[Stream, Event] = {}
+
+    def current(self) -> Stream:
+        return accelerator().current_stream(self._device)
 
     def add_deepspeeds(self, gathering: Stream | None, others: Iterable[Stream | None] = ()) -> None:
         self._gathering += [gathering] if gathering and gathering not in self._gathering else []
@@ -30,9 +36,20 @@ class Streams:
         if self._own in self._theirs:
             self._own = self._draw()
 
+    def note_read(self, *, from_host: bool) -> Event:
+        """Call after queuing copies of shards. Pinned memory is read only when the stream gets that far."""
+        (self._uploads if from_host else self._reads)[self.current()] = event = self._mark()
+        return event
+
+    def await_reads(self) -> None:
+        """Call before changing shards."""
+        while self._reads:
+            self.current().wait_event(self._reads.popitem()[1])
+        while self._uploads:
+            self._uploads.popitem()[1].synchronize()
+
     def note_write(self) -> None:
-        (event := accelerator().Event()).record()
-        counts = {channel: channel.counter.read() for channel in runtime.channels.values()}
+        event, counts = self._mark(), {channel: channel.counter.read() for channel in runtime.channels.values()}
         self._writes = [*(old for old in self._writes if old[0] != counts and not old[1].query()), (counts, event)]
         for stream in self._gathering:  # DeepSpeed's next gather would not wait for it.
             stream.wait_event(event)
@@ -40,8 +57,11 @@ class Streams:
     @contextmanager
     def beside(self, channel: Channel, entered: int) -> Iterator[None]:
         """Read shards for a rank that has entered so many collectives. The compute stream, and any write on it, may
-        be queued behind a later one, which waits for that very rank."""
-        accelerator().set_device(self._device)  # Each thread has a current device of its own.
+        be queued behind a later one, which waits for that very rank.
+
+        The block may only copy to the host. The first launch of a kernel loads it, which waits for all streams.
+        """
+        make_current(self._device)  # Leaving a stream's context goes back to the current device, and would start it.
         for counts, event in self._writes:
             if counts.get(channel, 0) <= entered:
                 self._own.wait_event(event)
@@ -49,34 +69,40 @@ class Streams:
         with accelerator().stream(self._own):
             yield
 
+    def _mark(self) -> Event:
+        (event := accelerator().Event()).record(self.current())
+        return event
+
     def _draw(self) -> Stream:
         """torch hands out 32 pooled streams in turn, so one more might be NCCL's. Those are of normal priority."""
-        drawn = (accelerator().Stream(priority=-1) for _ in range(32))
+        drawn = (accelerator().Stream(self._device, priority=-1) for _ in range(32))
         return next(stream for stream in drawn if stream not in self._theirs)
 
 
-def in_use() -> Streams | None:
+def start(rank_device: device) -> Streams | None:
     """None on a CPU."""
     if not runtime.streams and not accelerator().is_synchronized_device():
-        runtime.streams = Streams()
+        runtime.streams = Streams(rank_device)
     return runtime.streams
+
+
+def await_reads() -> None:
+    if runtime.streams:
+        runtime.streams.await_reads()
 
 
 def note_write() -> None:
     """Call after changing shards."""
     runtime.generation += 1
-    if streams := in_use():
-        streams.note_write()
+    if runtime.streams:
+        runtime.streams.note_write()
 
 
 @contextmanager
-def beside_compute(channel: Channel, entered: int | None) -> Iterator[None]:
-    """As `Streams.beside`. With None, the reading is part of this thread's own work."""
-    if entered is None or not runtime.streams:
+def beside_compute(channel: Channel, entered: int) -> Iterator[None]:
+    """As `Streams.beside`."""
+    with runtime.streams.beside(channel, entered) if runtime.streams else nullcontext():
         yield
-    else:
-        with runtime.streams.beside(channel, entered):
-            yield
 
 
 @contextmanager
@@ -85,11 +111,12 @@ def branching(stream: Stream | None) -> Iterator[None]:
     if stream is None:
         yield
         return
-    stream.wait_stream(accelerator().current_stream())
+    stream.wait_stream(accelerator().current_stream(stream.device))
     with accelerator().stream(stream):
         yield
 
 
 def join(stream: Stream | None) -> None:
+    """Have the compute stream wait for all that `stream` has been given."""
     if stream is not None:
-        accelerator().current_stream().wait_stream(stream)
+        accelerator().current_stream(stream.device).wait_stream(stream)

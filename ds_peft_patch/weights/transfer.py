@@ -11,11 +11,10 @@ from torch import Tensor
 
 from ds_peft_patch.ranks import groups
 from ds_peft_patch.ranks.channel import Channel
-from ds_peft_patch.ranks.rounds import TO_ALL, Route
+from ds_peft_patch.ranks.rounds import Route
 from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import partials, streams
 from ds_peft_patch.weights.buffers import Buffers
-from ds_peft_patch.weights.device import compute_device
 from ds_peft_patch.weights.param import ShardedParam
 from ds_peft_patch.weights.remains import Keeper, Remains
 from ds_peft_patch.wrapping import T
@@ -28,7 +27,10 @@ _Bundle = list[tuple[Servable, Tensor]]  # weights that travel in one buffer, ea
 
 
 def channel_of(weight: ShardedParam) -> Channel:
-    return groups.channel_for(weight.group, _ShardServer)
+    if channel := runtime.channels_by_group.get(weight.group):
+        return channel
+    streams.start(weight.rank_device)
+    return groups.channel_for(weight.group, lambda channel: _ShardServer(channel, weight.rank_device))
 
 
 def by_channel(weights: Iterable[ShardedParam]) -> dict[Channel, list[ShardedParam]]:
@@ -61,36 +63,38 @@ class Gather:
     """
 
     def __init__(
-        self, weights: Sequence[Servable], channel: Channel, route: Route = TO_ALL, spare: Buffers | None = None
+        self, weights: Sequence[Servable], channel: Channel, route: Route | None = None, spare: Buffers | None = None
     ) -> None:
         self._channel, self._route, self._spare = channel, route, spare or Buffers()
-        self._device = compute_device() if route.entered is None else torch.device("cpu")
-        self._receives = route.readers is None or channel.rank in route.readers
+        self._device = weights[0].rank_device if weights and not route else torch.device("cpu")
+        self._receives = not route or channel.rank in route.readers
         self._bundles = list(_bundles(weights, channel.size))
         self._rows = [self._allocate(bundle) for bundle in self._bundles]
         self._works: list[dist.Work] = []
+        self._upload: torch.Event | None = None
         self.buffers: list[Tensor] = []  # those behind the values
 
     def start(self) -> None:
         """Copy this rank's shards into its row of each buffer, and begin to fill the other rows."""
-        channel, (readers, entered) = self._channel, self._route
+        channel, route = self._channel, self._route
         own = [rows[channel.rank if self._receives else 0] for rows in self._rows]
-        with streams.beside_compute(channel, entered):
-            for bundle, row in zip(self._bundles, own, strict=True):
-                shards = [shard for _, shard in bundle]
-                if all(shard.device == self._device for shard in shards):
-                    torch.cat(shards, out=row)
-                else:
-                    for shard, part in zip(shards, row.split([len(shard) for shard in shards]), strict=True):
-                        part.copy_(shard, non_blocking=self._device.type != "cpu")
-        if readers is None:
-            self._works = [work for rows in self._rows for work in fill_rows(rows, channel)]
-        elif entered is None:
-            self._works = [_fill_at(readers[0], rows, channel) for rows in self._rows if rows.numel()]
-        elif channel.transport:
-            channel.transport.deliver(own, self._rows if self._receives else [], readers)
+        if route:
+            assert channel.transport
+            with streams.beside_compute(channel, route.entered):
+                self._copy_shards(own)
+            channel.transport.deliver(own, self._rows if self._receives else [], route.readers)
+            return
+        from_host = self._copy_shards(own)
+        if runtime.streams and own:
+            event = runtime.streams.note_read(from_host=from_host)
+            self._upload = event if from_host else None
+        self._works = [work for rows in self._rows for work in fill_rows(rows, channel)]
 
     def wait(self) -> None:
+        """From now on the shards may change, and later work on the current stream finds the buffers full."""
+        if self._upload:
+            self._upload.synchronize()
+            self._upload = None
         finish(self._works, self._channel, self._device)
         self._works.clear()
 
@@ -111,6 +115,19 @@ class Gather:
                     values[weight.id] = unpadded.view(weight.shape)
         return values
 
+    def _copy_shards(self, own: Sequence[Tensor]) -> bool:
+        """Returns whether any was on another device."""
+        crossed = False
+        for bundle, row in zip(self._bundles, own, strict=True):
+            shards = [shard for _, shard in bundle]
+            if all(shard.device == self._device for shard in shards):
+                torch.cat(shards, out=row)
+                continue
+            crossed = True
+            for shard, part in zip(shards, row.split([len(shard) for shard in shards]), strict=True):
+                part.copy_(shard, non_blocking=self._device.type != "cpu")
+        return crossed
+
     def _allocate(self, bundle: _Bundle) -> Tensor:
         """A row for each rank's shards."""
         width = sum(shard.numel() for _, shard in bundle)
@@ -125,11 +142,11 @@ def finish(works: Sequence[dist.Work], channel: Channel, device: torch.device) -
             work.wait()  # NCCL: orders the streams, and does not block the host.
 
 
-def broadcast(tensors: Sequence[Tensor], source: int, channel: Channel) -> None:
-    """Overwrite ordinary tensors with those of the channel's rank `source`."""
+def broadcast(tensors: Sequence[Tensor], source: int, like: ShardedParam) -> None:
+    """Overwrite ordinary tensors with those of rank `source` among the ranks that share `like`."""
+    channel, device = channel_of(like), like.rank_device
     if channel.size == 1:
         return
-    device = compute_device()
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         alike = [tensor.data for tensor in tensors if tensor.dtype == dtype]
         flat = torch.cat([tensor.reshape(-1).to(device) for tensor in alike])
@@ -163,7 +180,11 @@ def batches(sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
 
 
 def fill_rows(rows: Tensor, channel: Channel) -> list[dist.Work]:
-    """Start to give every rank's row to all the others, in place."""
+    """Start to give every rank's row to all the others, in place.
+
+    It is an all-gather even where fewer would do. For a gather or an all-to-all, NCCL takes further buffers on first
+    use, outside torch's cache, which a full device does not have.
+    """
     if channel.size == 1 or not rows.numel():
         return []
     group, rows = channel.group, rows.view(torch.uint8)
@@ -173,15 +194,6 @@ def fill_rows(rows: Tensor, channel: Channel) -> list[dist.Work]:
     return [group._allgather_base(rows.view(-1), rows[channel.rank])]
 
 
-def _fill_at(reader: int, rows: Tensor, channel: Channel) -> dist.Work:
-    """The same for one reader. The others have only their own row."""
-    options, rows = dist.GatherOptions(), rows.view(torch.uint8)
-    options.rootRank = reader
-    if channel.rank == reader:
-        return channel.group.gather([list(rows)], [rows[reader]], options)
-    return channel.group.gather([], [rows[0]], options)
-
-
 def _broadcast(tensor: Tensor, source: int, group: dist.ProcessGroup) -> dist.Work:
     options = dist.BroadcastOptions()
     options.rootRank = source
@@ -189,24 +201,11 @@ def _broadcast(tensor: Tensor, source: int, group: dist.ProcessGroup) -> dist.Wo
 
 
 class _ShardServer:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel, device: torch.device) -> None:
+        self._channel, self.prefers_group = channel, device.type != "cpu"
         self.keeper = Keeper(channel.transport.board) if channel.transport else None
-        self._gather: Gather | None = None
 
-    @contextlib.contextmanager
-    def preparing(self, ids: Sequence[int], *, route: Route | None) -> Iterator[str]:
-        try:
-            if not (objection := self._objection(ids)) and route:
-                self._gather = Gather(_find(ids), self._channel, route)
-        except RuntimeError as error:
-            objection = f"there is no memory to serve it ({error})"
-        try:
-            yield objection
-        finally:
-            self._gather = None
-
-    def _objection(self, ids: Sequence[int]) -> str:
+    def objection(self, ids: Sequence[int]) -> str:
         for key in ids:
             if (weight := runtime.weights.get(key) or runtime.shards.get(key)) is None:
                 return "that model no longer exists"
@@ -216,16 +215,16 @@ class _ShardServer:
                 return "the weights are offloaded by offload_states"
         return ""
 
-    def serve(self, keep: set[int]) -> dict[int, Tensor]:
-        assert self._gather
-        self._gather.start()
-        self._gather.wait()
-        return {key: value for key, value in self._gather.values().items() if key in keep} if keep else {}
+    def prepare(self, ids: Sequence[int], route: Route | None) -> Gather:
+        return Gather(_find(ids), self._channel, route)
 
-    def summarize(self, weight_id: int, statistic: str, entered: int) -> float:
+    def summarize(self, weight_id: int, statistic: str, entered: int | None) -> float:
         (weight,) = _find([weight_id])
-        with streams.beside_compute(self._channel, entered):
+        if entered is None:
             return partials.of_shard(weight.shard, statistic)
+        with streams.beside_compute(self._channel, entered):
+            shard = weight.shard.cpu()
+        return partials.of_shard(shard, statistic)
 
 
 def _find(ids: Sequence[int]) -> list[Servable]:

@@ -18,10 +18,9 @@ from ds_peft_patch.ranks.channel import Channel
 from ds_peft_patch.ranks.protocol import Writing, digest
 from ds_peft_patch.ranks.rounds import Reply
 from ds_peft_patch.runtime import runtime
-from ds_peft_patch.weights import gather, transfer
+from ds_peft_patch.weights import gather, streams, transfer
 from ds_peft_patch.weights.finding import sharded_among
 from ds_peft_patch.weights.param import ShardedParam
-from ds_peft_patch.weights.streams import note_write
 from ds_peft_patch.wrapping import Call, T
 
 _CHUNK = 1 << 16
@@ -96,7 +95,7 @@ def assign(values: Mapping[ShardedParam, Tensor], what: str, *, keep_precision: 
             if len(set(reply.amounts)) > 1 and reply.agreed:
                 whole = [value.clone() for value in whole]
                 with channel.watched(what):
-                    transfer.broadcast(whole, 0, channel)
+                    transfer.broadcast(whole, 0, weights[0])
             for weight, value in zip(weights, whole, strict=True):
                 if reply.agreed:
                     weight.store(value, keep_precision=keep_precision)
@@ -201,10 +200,10 @@ def partition_and_serve(call: Call[None], param: nn.Parameter) -> None:
     """DeepSpeed partitions `param`. All ranks are here, so it is the moment to open their channel."""
     runtime.trainer = threading.get_ident()
     call()
-    note_write()
     activity.announce(dist.get_rank(), dist.get_world_size())
     for weight in sharded_among([param]):
         transfer.serve_from_now_on(weight)
+    streams.note_write()
 
 
 def fingerprint(tensor: Tensor) -> int:
@@ -228,7 +227,8 @@ def _changing(channels: Iterable[Channel], writer: Writing) -> Iterator[None]:
         for channel in (channels := list(channels)):
             stack.enter_context(channel.changing_shards(writer))
         if channels:
-            stack.callback(note_write)
+            streams.await_reads()
+            stack.callback(streams.note_write)
         yield
 
 
@@ -255,7 +255,7 @@ def _commit(weights: Sequence[ShardedParam], what: str, changes: list[int | None
             changers = [rank for rank, result in results.items() if result is not None]
             if len(set(results.values())) > 1:
                 with channel.watched(what):
-                    transfer.broadcast([weight.data], changers[0], channel)
+                    transfer.broadcast([weight.data], changers[0], weight)
             if changers:
                 weight.store(weight.data, keep_precision=True)
     return True

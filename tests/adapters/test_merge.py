@@ -14,6 +14,7 @@ import ds_peft_patch
 from ds_peft_patch.adapters import merge
 from ds_peft_patch.weights import product
 
+pytestmark = pytest.mark.versions
 SETTINGS = [
     pytest.param({}, marks=pytest.mark.zero3(world_size=1), id="1 rank"),
     pytest.param({"threshold": 10**6}, marks=pytest.mark.zero3(world_size=1), id="1 rank, all persistent"),
@@ -38,7 +39,7 @@ def test_merge_train_on_and_save(job, settings):
     assert settings.get("threshold") or not gathered_names(model)
     same(model(tiny.ids()).logits, plain(tiny.ids()).logits, 0.25 if settings.get("bf16") else 2e-5)
     model.save_pretrained(job.folder / "merged")
-    job.same(saved(job.folder / "merged"), plain.state_dict())
+    same(saved(job.folder / "merged"), weights(model), 0)
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(n, marks=pytest.mark.zero3(world_size=n)) for n in (1, 2, 3, 4)])

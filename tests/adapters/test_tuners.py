@@ -13,6 +13,8 @@ NEWEST = peft.__version__.startswith("{}.{}.".format(*TESTED["peft"][1]))
 @pytest.mark.zero3(world_size=2)
 @pytest.mark.parametrize("name", battery.CASES)
 def test_life_cycle(job, name):
+    if tiny.on_standin() and name in ("FROD", "SHIRA"):
+        pytest.skip("the stand-in has no sparse tensors")
     results = battery.run(job, name)
     print(battery.row(name, results))
     if NEWEST:

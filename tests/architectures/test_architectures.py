@@ -16,6 +16,8 @@ from ds_peft_patch.architectures import registry
 from ds_peft_patch.architectures.uniformity import is_uniform
 from ds_peft_patch.weights import gather
 
+pytestmark = pytest.mark.versions
+
 
 def gathers_in(call):
     with mock.patch.object(gather, "request", wraps=gather.request) as request:

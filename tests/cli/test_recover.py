@@ -9,6 +9,7 @@ import ds_peft_patch
 from ds_peft_patch import cli
 from ds_peft_patch.cli import recover
 
+pytestmark = pytest.mark.versions
 ADAPTERS = {
     "LoRA": lambda: peft.LoraConfig(target_modules=["q_proj"], bias="all", modules_to_save=["lm_head"]),
     "embeddings": lambda: peft.LoraConfig(target_modules=["embed_tokens", "q_proj"]),

@@ -28,6 +28,7 @@ def in_layers(model):
     return [param.ds_id for name, param in model.named_parameters() if ".layers." in name]
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("seed", [pytest.param(s, marks=pytest.mark.zero3(world_size=1 + s % 4)) for s in range(8)])
 def test_training_equals_stock(job, seed, monkeypatch):
     draw, adapter, reentrant = random.Random(seed), seed % 5 != 0, [None, True, False][seed % 3]

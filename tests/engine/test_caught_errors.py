@@ -13,6 +13,8 @@ from torch import nn
 
 import ds_peft_patch
 
+pytestmark = pytest.mark.versions
+
 
 def fail(_):
     raise MemoryError
@@ -49,11 +51,10 @@ def test_no_gradient_of_a_failed_batch_reaches_the_next(job, lockstep, bucket):
     job.same_weights(model, plain)
 
 
+@pytest.mark.cpu("limits host memory")
 @pytest.mark.zero3(world_size=2)
 @pytest.mark.parametrize("starved", [(0, 1), (1,)])
 def test_training_goes_on_after_a_failed_allocation(job, starved):
-    if tiny.device() != "cpu":
-        pytest.skip("limits host memory")
     plain, model, engine = job.trained()
     with deepspeed.zero.Init(config_dict_or_path=job.config, dtype=torch.float32):
         big = nn.Embedding(80_000, 1000, _weight=torch.empty(80_000, 1000))

@@ -1,13 +1,19 @@
 """What a program changes while an engine runs it."""
 
+import inspect
+from unittest import mock
+
 import deepspeed
 import pytest
 import tiny
 import torch
+from deepspeed.runtime.zero import stage3
+from harness import same, transfers, weights
 from torch import nn
 
 import ds_peft_patch
 
+pytestmark = pytest.mark.versions
 OPTIMIZERS = {
     "momentum": lambda params: torch.optim.SGD(params, lr=0.05, momentum=0.9, weight_decay=0.1),
     "AdamW": lambda params: torch.optim.AdamW(params, lr=0.01, weight_decay=0.1, eps=1e-3),
@@ -22,6 +28,7 @@ def train(job, optimizer, schedule, at_start=(0, 1, 2)):
     plain, model = job.module_pair(lambda: nn.Sequential(*(nn.Linear(5, 5) for _ in range(3))))
     reference, inner = (OPTIMIZERS[optimizer](each.parameters()) for each in (plain, model))
     choose(model, at_start)
+    job.before_training(plain)
     engine = deepspeed.initialize(model=model, optimizer=inner, config=job.config)[0]
     for step, trained in enumerate(schedule):
         for each in (plain, model):
@@ -41,6 +48,50 @@ def train(job, optimizer, schedule, at_start=(0, 1, 2)):
 )
 def test_layers_that_are_frozen_during_the_run_stay_as_they_are(job, optimizer, schedule):
     train(job.configure(threshold=10), optimizer, schedule)
+
+
+@pytest.mark.zero3(world_size=2)
+@pytest.mark.parametrize("settings", [{"bf16": True}, {"fp16": True}, {"bf16": True, "offload": True}])
+def test_frozen_layer_stays_as_it_is_where_the_shard_is_not_the_master(job, settings):
+    def loss(model, step, rank):
+        return model(tiny.noise(2, 5, seed=9 * step + rank).to(job.dtype)).float().square().mean()
+
+    _, model = job.configure(**settings).module_pair(lambda: nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5)))
+    optimizer = OPTIMIZERS["momentum"](model.parameters())
+    job.train(engine := deepspeed.initialize(model=model, optimizer=optimizer, config=job.config)[0], loss)
+    before = [weights(layer) for layer in model]
+    model[0].requires_grad_(False)
+    job.train(engine, loss)
+    same(weights(model[0]), before[0], 0)
+    assert not weights(model[1])["weight"].equal(before[1]["weight"])
+
+
+@pytest.mark.zero3(world_size=2)
+@pytest.mark.parametrize("calls_base", [False, True])
+def test_optimizer_with_a_step_of_its_own_is_followed_and_warned_of(job, calls_base):
+    base = stage3.DeepSpeedZeroOptimizer_Stage3
+    stock = inspect.unwrap(base.step)
+
+    class Eager(base):
+        def step(self, closure=None):
+            return super().step() if calls_base else stock(self)
+
+    plain, model = map(tiny.lora, job.pair())
+    with (
+        mock.patch.object(base, "__new__", lambda *_, **__: object.__new__(Eager)),
+        pytest.warns(ds_peft_patch.PatchWarning, match="Eager has a step of its own"),
+    ):
+        engine = job.engine(model)
+    with transfers() as moved:
+        job.train(engine)
+    assert not moved
+    job.train_plain(plain)
+    job.same_weights(model, plain)
+    engine.backward(tiny.lm_loss(engine, 0, job.rank))
+    if job.rank == 0:
+        with pytest.raises(ds_peft_patch.RankMismatchError, match="in the optimizer step"):
+            engine.step()
+    torch.distributed.barrier()
 
 
 @pytest.mark.zero3(world_size=2)

@@ -31,6 +31,7 @@ class Towers(nn.Module):
         return x.float().square().mean()
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("seed", [pytest.param(s, marks=pytest.mark.zero3(world_size=2 + s % 3)) for s in range(9)])
 def test_random_call_patterns_train_as_one_process(job, seed):
     draw = random.Random(seed)
@@ -94,6 +95,7 @@ def test_mixture_of_experts(job):
     job.same_weights(model, plain)
 
 
+@pytest.mark.gpu
 @pytest.mark.zero3(world_size=2)
 @pytest.mark.parametrize("lockstep", ["0", "1"])
 def test_uneven_evaluation_between_steps(job, lockstep, monkeypatch):

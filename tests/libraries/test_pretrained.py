@@ -11,6 +11,8 @@ from torch import nn
 
 import ds_peft_patch
 
+pytestmark = pytest.mark.versions
+
 
 def is_whole(model):
     return not any(hasattr(param, "ds_id") for param in model.parameters())

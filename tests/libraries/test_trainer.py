@@ -7,12 +7,15 @@ import torch
 import torch.distributed as dist
 from harness import same, saved, transfers, weights, whole
 
+pytestmark = pytest.mark.versions
+
 
 def loader(job, adapt):
     path = job.save(tiny.llama())
     return lambda: adapt(tiny.LlamaForCausalLM.from_pretrained(path))
 
 
+@pytest.mark.gpu
 @pytest.mark.zero3(world_size=2)
 @pytest.mark.parametrize("threshold", [0, "auto"])
 def test_checkpoints_and_resume(job, threshold):
@@ -80,7 +83,7 @@ def test_ranks_with_and_without_images(job):
     trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(batches)
     trainer.compute_loss = lambda model, inputs, **_: model(**inputs).loss
     trainer.train()
-    same(weights(trainer.model), weights(plain), 1e-4)
+    job.same_weights(trainer.model, plain)
 
 
 @pytest.mark.zero3(world_size=2)

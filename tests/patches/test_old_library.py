@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import tiny
 
+pytestmark = pytest.mark.versions
+
 
 @pytest.mark.skipif(not tiny.OLD_STACK, reason="PEFT 0.4 needs transformers 4")
 def test_hand_written_save_works_on_the_peft_that_video_llava_pins(tmp_path):

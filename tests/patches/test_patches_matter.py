@@ -96,7 +96,15 @@ def test_every_patch_has_a_witness():
     assert WITNESSES.keys() | RETIRED == ds_peft_patch.status().keys()
 
 
-@pytest.mark.parametrize("name", [name for name in WITNESSES if NEEDED_HERE.get(name, True)])
+@pytest.mark.cpu("forks its own ranks")
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.versions] if name in NEEDED_HERE else [])
+        for name in WITNESSES
+        if NEEDED_HERE.get(name, True)
+    ],
+)
 def test_witness_needs_the_patch(tmp_path, name):
     witness = WITNESSES[name]
 
@@ -111,8 +119,6 @@ def test_witness_needs_the_patch(tmp_path, name):
         # The rank with the symptom may not be the first to fail, so it gets time to.
         return launcher.run_forked(run, 1 if name == "single_rank" else 2, timeout, grace=3)
 
-    if deepspeed.get_accelerator().device_name() != "cpu":
-        pytest.skip("forks its own ranks")
     with_it = outcome("", 120)
     assert with_it.ok, with_it.report()
     without = outcome(name, 6 if name in HANGS else 120)

@@ -11,6 +11,7 @@ import torch
 
 import ds_peft_patch
 
+pytestmark = pytest.mark.versions
 ZERO = "deepspeed.runtime.zero"
 # "module:dotted.name", and the file of ours that uses it
 NAMES = {
@@ -32,7 +33,6 @@ NAMES = {
     "torch.distributed:distributed_c10d._new_group_with_tag": "ranks/collectives.py",
     "torch.distributed:ProcessGroupGloo._get_sequence_number_for_group": "ranks/counter.py",
     "torch.distributed:ProcessGroup._allgather_base": "weights/transfer.py",
-    "torch.distributed:ProcessGroup.alltoall_base": "weights/rows.py",
     "deepspeed.comm.torch:build_shm_op": "ds_peft_patch_launcher",
     f"{ZERO}.partition_parameters:Init._convert_to_deepspeed_param": "weights/param.py",
     f"{ZERO}.partition_parameters:Init.param_id": "engine/lifecycle.py",
@@ -43,6 +43,7 @@ NAMES = {
     f"{ZERO}.parameter_offload:_init_external_params": "engine/hooks.py",
     f"{ZERO}.parameter_offload:_inject_parameters": "engine/hooks.py",
     f"{ZERO}.parameter_offload:ZeROOrderedDict": "engine/hooks.py",
+    f"{ZERO}.parameter_offload:FWD_MODULE_STACK": "engine/failures.py",
     f"{ZERO}.partitioned_param_coordinator:PartitionedParameterCoordinator._invalidate_trace": "engine/hooks.py",
     **{
         f"peft.tuners.tuners_utils:BaseTuner.{method}": "patches/peft.py"
@@ -90,6 +91,8 @@ def test_attributes_of_live_objects(job):
         (param.ds_tensor, "ds_numel final_location"),
         (type(param.ds_status), "AVAILABLE NOT_AVAILABLE INFLIGHT"),
         (optimizer, "fp16_groups grad_position get_param_id micro_step_id grad_partitions_flat_buffer _grad_acc_hooks"),
+        (optimizer, "reduce_and_partition_stream"),
+        (param._zero_patch.init, "local_device"),
         (optimizer, "reduce_bucket_size offload_optimizer reduce_independent_p_g_buckets_and_remove_grads"),
         (optimizer, "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"),
         (optimizer.parameter_offload, "module param_coordinator forward_hooks backward_hooks"),
@@ -106,7 +109,7 @@ def test_attributes_of_live_objects(job):
     assert "self" in inspect.getclosurevars(param.convert_to_zero_parameters).nonlocals, (
         "weights/param.py finds Init there"
     )
-    count = torch.distributed.group.WORLD._get_sequence_number_for_group
+    count = torch.distributed.group.WORLD._get_backend(torch.device(tiny.device()))._get_sequence_number_for_group
     before = count()
     torch.distributed.all_reduce(tiny.noise(1))
     assert count() == before + 1, "ranks/counter.py takes this for a count of collectives"

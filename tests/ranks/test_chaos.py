@@ -140,5 +140,7 @@ def test_chaos(job, seed):
     if chaos.errors:
         raise chaos.errors[0]
     for state in chaos.saves:
-        assert any(all(torch.allclose(state[key], step[key], atol=2e-5) for key in state) for step in chaos.history)
+        assert any(
+            all(state[key].cpu().allclose(step[key].cpu(), atol=2e-5) for key in state) for step in chaos.history
+        )
     same(ds_peft_patch.full_state_dict(chaos.model), chaos.history[-1])

@@ -68,6 +68,7 @@ def test_extra_batch_against_a_barrier_and_a_skipped_backward(job):
     job.same_weights(model, plain)
 
 
+@pytest.mark.cpu("a fork cannot use a device at all")
 @pytest.mark.zero3(world_size=2)
 def test_forked_worker_is_told_at_once(job):
     _, encoder = job.pair()
@@ -77,6 +78,7 @@ def test_forked_worker_is_told_at_once(job):
     dist.barrier()
 
 
+@pytest.mark.cpu("forks its own ranks")
 @pytest.mark.parametrize("frozen", [0, 1])
 def test_frozen_rank_is_noticed_by_the_timeout(job, frozen):
     def run():
@@ -94,12 +96,11 @@ def test_frozen_rank_is_noticed_by_the_timeout(job, frozen):
             ds_peft_patch.full_state_dict(model)
         peer.resume()
 
-    if tiny.device() != "cpu":
-        pytest.skip("forks its own ranks")
     outcome = launcher.run_forked(run, 2, timeout=40)
     assert outcome.ok, outcome.report()
 
 
+@pytest.mark.cpu("forks its own ranks")
 @pytest.mark.parametrize("operation", ["gather", "merge", "save"])
 @pytest.mark.parametrize(("ranks", "victim"), [(2, 0), (3, 2)])
 def test_rank_killed_midway(job, operation, ranks, victim):
@@ -117,8 +118,6 @@ def test_rank_killed_midway(job, operation, ranks, victim):
                 "save": lambda: model.save_pretrained(job.folder / "adapter"),
             }[operation]()
 
-    if tiny.device() != "cpu":
-        pytest.skip("forks its own ranks")
     outcome = launcher.run_forked(run, ranks, timeout=60, grace=20)
     assert [r.status for r in outcome.ranks] == ["died" if r == victim else "ok" for r in range(ranks)], (
         outcome.report()

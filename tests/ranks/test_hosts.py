@@ -23,6 +23,7 @@ from torch import nn
 import ds_peft_patch
 from pytest_ds_peft_patch.plugin import default_config
 
+pytestmark = pytest.mark.cpu("forks its own ranks")
 USER, MOUNT, NETWORK, NAME = 0x10000000, 0x20000, 0x40000000, 0x4000000
 ADDRESSES, PORT = ["10.77.0.1", "10.77.0.2"], 29500
 FORK = multiprocessing.get_context("fork")
@@ -87,10 +88,11 @@ def be_rank(rank, attempt, folder, variables, work):
     enter(rank, folder)
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.pop(name, None)
-    os.environ.update(RANK=str(rank), WORLD_SIZE="2", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", MASTER_ADDR="host0")
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
     os.environ.update(variables, TORCHELASTIC_RESTART_COUNT=str(attempt * rank))  # Only one node has failed.
     tiny.torch.set_num_threads(1)
-    store = dist.TCPStore("host0", PORT, timeout=datetime.timedelta(seconds=60))
+    master = os.environ["MASTER_ADDR"] = "host0" if rank else variables.get("MASTER_ADDR", "host0")
+    store = dist.TCPStore(master, PORT, timeout=datetime.timedelta(seconds=60))
     os.environ["GLOO_SOCKET_IFNAME"] = f"wire{rank}"  # Only for the data group, which stands in for NCCL's.
     dist.init_process_group("gloo", store=dist.PrefixStore(str(attempt), store), rank=rank, world_size=2)
     deepspeed.init_distributed("gloo")
@@ -120,8 +122,8 @@ def on_two_hosts(folder, work, attempts=1, **variables):
             while any(rank.is_alive() for rank in ranks) and not any(folder.glob("failure*")):
                 time.sleep(0.05)
 
-    if sys.platform != "linux" or tiny.device() != "cpu":
-        pytest.skip("needs Linux's namespaces, and forks its own ranks")
+    if sys.platform != "linux":
+        pytest.skip("needs Linux's namespaces")
     (process := in_process(folder, "the cluster", cluster)).join(90)
     process.kill()
     if (folder / "refused").exists():
@@ -151,6 +153,10 @@ def train_and_save(job, warned):
 @pytest.mark.parametrize("variables", [{}, {"NCCL_SOCKET_IFNAME": "absent,wire"}], ids=["no setting", "NCCL's"])
 def test_hosts_whose_names_resolve_to_loopback(tmp_path, variables):
     on_two_hosts(tmp_path, train_and_save, **variables)
+
+
+def test_first_host_knows_the_master_as_localhost(tmp_path):
+    on_two_hosts(tmp_path, train_and_save, MASTER_ADDR="localhost")
 
 
 def test_restart_that_only_one_node_has_counted(tmp_path):

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import socket
 from unittest import mock
 
 import psutil
@@ -72,7 +73,8 @@ def test_lone_read_goes_only_to_the_reader(job, size, peers):
         for _ in range(2 * (job.rank == 1)):
             same(ds_peft_patch.full_state_dict(model), plain.state_dict(), 0)
         dist.barrier()
-    assert set(rows) == {size if job.rank == 1 else 1}
+    by_all_gather = peers == "in a round" and tiny.device() != "cpu"
+    assert set(rows) == {size if job.rank == 1 or by_all_gather else 1}
     dist.barrier()
     assert sockets() == before
 
@@ -82,17 +84,27 @@ def test_stranger_on_the_port_is_turned_away(job):
     links._KEPT = 0
     _, model = job.module_pair(lambda: nn.Linear(3, 3))
     ours = transfer.channel_of(model.weight._zero_patch).transport._links
-    with links.socket.create_connection(ours.addresses[job.rank]) as stranger:
+    with socket.create_connection(ours.addresses[job.rank]) as stranger:
         stranger.sendall(links._HELLO.pack(b"guess", 7, 7))
         with pytest.raises(TimeoutError):
             ours._accept(7, 7, mock.Mock(side_effect=[1, TimeoutError]))
         assert stranger.recv(1) == b""
 
 
+@pytest.mark.zero3(world_size=3)
+def test_idle_links_are_kept_alive(job):
+    _, model = job.module_pair(lambda: nn.Linear(3, 3))
+    ours = transfer.channel_of(model.weight._zero_patch).transport._links
+    for link in [*ours._opened.values(), *ours._accepted.values()]:
+        assert link.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert link.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) == 60
+    assert len(ours._opened) == len(ours._accepted) == 4
+
+
 @pytest.mark.zero3(world_size=2)
 def test_collectives_are_counted_on_a_group_with_a_backend_for_each_device(job):
-    on_gpu = tiny.device() != "cpu"
-    group, counter = dist.new_group(backend="cpu:gloo" + ",cuda:nccl" * on_gpu), CollectiveCounter((0, 1))
+    backends = {"cpu": "gloo", torch.device(tiny.device()).type: dist.get_backend()}
+    group, counter = dist.new_group(backend=",".join(map(":".join, backends.items()))), CollectiveCounter((0, 1))
     before = counter.read()
     for tensor in (torch.ones(1), tiny.noise(1)):
         dist.all_reduce(tensor, group=group)

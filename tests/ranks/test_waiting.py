@@ -3,6 +3,7 @@
 import gc
 import logging
 import time
+import warnings
 
 import pytest
 import tiny
@@ -50,6 +51,19 @@ def test_rank_that_only_polls_is_served_in_the_end_with_a_warning(job):
         assert [warning.category for warning in warned].count(ds_peft_patch.PatchWarning) == 1
         (job.folder / "done").touch()
     await_file(job.folder / "done")
+
+
+@pytest.mark.zero3(world_size=2)
+def test_rank_in_the_check_of_torchs_debug_mode_is_not_waited_for(job):
+    plain, model = job.module_pair(lambda: nn.Linear(3, 3))
+    dist.set_debug_level(dist.DebugLevel.DETAIL)  # as TORCH_DISTRIBUTED_DEBUG does for every group
+    group, channel.PATIENCE = dist.new_group(backend="gloo"), 5
+    dist.barrier(group)
+    if job.rank == 0:
+        with warnings.catch_warnings(record=True) as warned:
+            same(ds_peft_patch.full_state_dict(model), plain.state_dict(), 0)
+        assert not [str(warning.message) for warning in warned]
+    dist.barrier(group)
 
 
 @pytest.mark.zero3(world_size=3)

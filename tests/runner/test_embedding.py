@@ -46,7 +46,7 @@ def test_few_ids_move_rows_and_many_move_the_table(job):
 
 @pytest.mark.parametrize("ranks", [pytest.param(n, marks=pytest.mark.zero3(world_size=n)) for n in (1, 2, 3, 4)])
 def test_row_exchange_equals_gathering_the_table(job, ranks, monkeypatch):
-    monkeypatch.setattr(rows, "rows_are_cheaper", lambda *_: True)
+    monkeypatch.setattr(rows, "are_few", lambda *_: True)
     shared, own = random.Random(ranks), random.Random(job.rank)
     for _ in range(25):
         length, width = shared.choice([1, 2, 3, 17, 40]), shared.choice([1, 2, 5, 16])

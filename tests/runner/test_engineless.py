@@ -1,5 +1,7 @@
 import inspect
+import re
 import time
+import warnings
 from unittest import mock
 
 import pytest
@@ -49,6 +51,8 @@ class Mixed(nn.Module):
         return self.lstm(self.attention(x, x, x)[0])[0] * self.gains[0], self.gains[0]
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(tiny.on_standin(), reason="the stand-in has no recurrent cells")
 @pytest.mark.zero3(world_size=2)
 def test_gradients_to_inputs_of_a_plain_module(job):
     results = []
@@ -170,6 +174,7 @@ def test_exception_releases_everything(job):
     assert not gathered_names(model)
 
 
+@pytest.mark.gpu
 @pytest.mark.zero3(world_size=3)
 @pytest.mark.parametrize("with_engine", [False, True])
 def test_generate_to_different_lengths_and_alone(job, with_engine):
@@ -186,6 +191,40 @@ def test_generate_to_different_lengths_and_alone(job, with_engine):
         job.train_plain(plain)
         job.train(engine)
         job.same_weights(model, plain)
+
+
+@pytest.mark.zero3(world_size=2)
+@pytest.mark.parametrize("engine", [None, "lockstep off", "lockstep on"])
+@pytest.mark.parametrize("fits", [True, False])
+def test_lone_generate_moves_each_weight_once_or_tells_the_cost(job, engine, fits, monkeypatch):
+    monkeypatch.setenv("DS_PEFT_PATCH_LOCKSTEP", str(int(engine == "lockstep on")))
+    job.configure(zero={"stage3_max_live_parameters": 30_000 if fits else 20_000, "stage3_max_reuse_distance": 0})
+    plain, model, *engines = job.trained() if engine else job.pair()
+    options = {"input_ids": tiny.ids(), "max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
+    if job.rank == 0:
+        with transfers() as moved, warnings.catch_warnings(record=True) as warned:
+            same(model.generate(**options), plain.generate(**options), 0)
+        costs = [str(warning.message) for warning in warned if warning.category is ds_peft_patch.PatchWarning]
+        assert (sorted(moved) == sorted(param.ds_id for param in model.parameters())) == fits
+        assert len(costs) == (not fits)
+        assert fits or re.search(r"stage3_max_live_parameters \(20,000\).* each token moves .* GB .* s", costs[0])
+        assert not gathered_names(model)
+    torch.distributed.barrier()
+    for each in engines:
+        job.train_plain(plain)
+        job.train(each)
+    job.same_weights(model, plain)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_one_rank_generates_while_the_other_evaluates(job):
+    plain, model, engine = job.trained()
+    with torch.no_grad():
+        for each in (model, engine) if job.rank else ():
+            same(each(tiny.ids()).logits, plain(tiny.ids()).logits)
+    if job.rank == 0:
+        same(*(each.generate(tiny.ids(), max_new_tokens=3, do_sample=False) for each in (model, plain)), 0)
+    torch.distributed.barrier()
 
 
 @pytest.mark.zero3(world_size=2)

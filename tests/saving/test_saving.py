@@ -17,17 +17,20 @@ from ds_peft_patch.ranks import channel
 from ds_peft_patch.ranks.transport import Transport
 from ds_peft_patch.saving import staging
 
+pytestmark = pytest.mark.versions
+
 
 @pytest.mark.zero3(world_size=3)
 @pytest.mark.parametrize("settings", [{}, {"bf16": True, "threshold": 100, "offload": True}])
 def test_adapter_is_whole_and_nothing_else_moves(job, settings):
     plain, model, _ = job.configure(**settings).trained()
-    want = get_peft_model_state_dict(plain)
+    job.same_weights(model, plain)
+    want = get_peft_model_state_dict(plain, weights(model))
     with transfers() as moved, mock.patch("os.replace", wraps=os.replace) as writes:
-        job.same(get_peft_model_state_dict(model), want)
-        job.same(get_peft_model_state_dict(model, model.state_dict()), want)
+        same(get_peft_model_state_dict(model), want, 0)
+        same(get_peft_model_state_dict(model, model.state_dict()), want, 0)
         model.save_pretrained(job.folder / "adapter")
-    job.same(saved(job.folder / "adapter"), want)
+    same(saved(job.folder / "adapter"), want, 0)
     assert writes.called == (job.rank == 0)
     assert moved
     assert set(moved) <= {param.ds_id for param in model.parameters() if param.requires_grad}

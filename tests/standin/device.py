@@ -11,7 +11,7 @@ from torch.utils import cpp_extension
 
 NAME, BACKEND = "standin", "sccl"
 SOURCE = Path(__file__).parent / "csrc/module.cpp"
-native = cpp_extension.load("standin_for_tests", [str(SOURCE)], extra_cflags=["-O0", "-w"])
+native = cpp_extension.load("standin_for_tests", [str(SOURCE)], extra_cflags=["-O1", "-w"])
 
 Stream, Event = torch.Stream, torch.Event
 current_device, set_device = torch.accelerator.current_device_index, torch.accelerator.set_device_index

@@ -6,7 +6,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import tiny
 import torch
 import torch.distributed as dist
 from harness import gathered_names, same, transfers, weights
@@ -37,7 +36,7 @@ def test_shapes_views_and_text_need_no_other_rank(job):
         assert facts(model.weight) == facts(plain.weight)
         for text in (repr(model.weight), f"{model.weight.data}", str(model.state_dict())):
             assert "<partitioned>, size=(7, 5)" in text
-        assert not hasattr(model.weight, "__cuda_array_interface__")
+        assert model.weight.is_cuda or not hasattr(model.weight, "__cuda_array_interface__")
         assert type(type(model.weight)(torch.ones(1))) is nn.Parameter
 
 
@@ -105,13 +104,12 @@ def test_engines_checkpoint_holds_placeholders_and_resumes_without_the_plugin(jo
     job.same_weights(model, plain)
 
 
+@pytest.mark.cpu("reads host memory")
 @pytest.mark.zero3(world_size=2)
 def test_raw_pointers_get_the_whole_weight_or_an_error(job, monkeypatch):
     def behind(tensor):
         return np.ctypeslib.as_array((ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr()))
 
-    if tiny.device() != "cpu":
-        pytest.skip("reads host memory")
     plain, model = job.module_pair(linear)
     same(torch.tensor(behind(model.weight)), plain.weight.flatten(), 0)
     same(torch.from_dlpack(model.weight.detach()[1]), plain.weight[1], 0)
@@ -136,7 +134,12 @@ def test_conversions(job):
     def conversions(p):
         torch.save(p.detach()[1:3].T, file := io.BytesIO())
         file.seek(0)
-        found = [torch.tensor(np.asarray(p.data)), torch.tensor(p.data), torch.tensor(p.tolist()), torch.load(file)]
+        found = [
+            torch.tensor(np.asarray(p.data.cpu())),
+            torch.tensor(p.data),
+            torch.tensor(p.tolist()),
+            torch.load(file),
+        ]
         found += [torch.stack(list(p.data)), p.half(), nn.Parameter(p[:2]), nn.Parameter(p.data).clone()]
         return [*found, torch.tensor(float(f"{p[0, 0]:.3f}")), torch.ones(7, 5).copy_(p), p.data.view(torch.int32) + 0]
 

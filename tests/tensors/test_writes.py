@@ -1,5 +1,7 @@
 import copy
 import gc
+import pickle
+from unittest import mock
 
 import deepspeed
 import pytest
@@ -16,6 +18,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import ds_peft_patch
+from ds_peft_patch.tensors import export
 
 
 def two_layers():
@@ -269,3 +272,60 @@ def test_only_a_partitioned_weight_is_refused_as_an_ordinary_tensors_data(job):
     same(tensor, tiny.noise(2), 0)
     pair.data = TwoTensor(tiny.noise(3), tiny.noise(3))
     assert pair.shape == (3,)
+
+
+@pytest.mark.zero3(world_size=2)
+@pytest.mark.parametrize("change", ["a write", "a step"])
+def test_copy_that_is_still_alive_is_not_reused_after_a_change(job, change):
+    def loss(model, step, rank):
+        return model(tiny.noise(2, 5, seed=rank)).square().mean()
+
+    plain, model = job.module_pair(two_layers)
+    engine, weight, x = job.engine(model), model[0].weight, tiny.noise(2, 5).requires_grad_()
+    kept = [x @ weight.detach(), export.on_cpu(weight)]  # The graph holds a copy, as a pickler holds the other.
+    with transfers() as moved:
+        same([x @ weight.detach(), pickle.loads(pickle.dumps(weight))], kept, 0)
+    assert not moved
+    if change == "a step":
+        job.train(engine, loss)
+        job.train_plain(plain, loss)
+    else:
+        for each in (plain, model):
+            each[0].weight.data.mul_(2)
+    same([x @ weight.detach(), pickle.loads(pickle.dumps(weight))], [x @ plain[0].weight, plain[0].weight])
+
+
+def as_cudnn_flattens(weights, *_):
+    if torch.overrides.has_torch_function(weights):
+        return torch.overrides.handle_torch_function(as_cudnn_flattens, weights, weights)
+    flat = torch.cat([weight.flatten() for weight in weights])
+    for weight, part in zip(weights, flat.split([weight.numel() for weight in weights]), strict=True):
+        weight.set_(part.view(weight.shape))
+    return flat
+
+
+@pytest.mark.zero3(world_size=2)
+def test_weights_that_are_pointed_at_other_memory(job):
+    plain, model = job.module_pair(lambda: nn.GRU(3, 4).requires_grad_(False))
+    if job.rank == 0:  # The values stay, so this is no write.
+        same(as_cudnn_flattens(model._flat_weights), as_cudnn_flattens(plain._flat_weights), 0)
+    dist.barrier()
+    for each in (plain, model):
+        each.bias_hh_l0.set_(tiny.noise(12))
+    same(weights(model), weights(plain), 0)
+    assert not gathered_names(model)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_recurrent_layer_on_a_gpu_gathers_nothing_to_flatten_itself(job):
+    plain, model = job.module_pair(lambda: nn.GRU(3, 4))
+    with (
+        mock.patch.object(nn.Parameter, "is_cuda", True, create=True),
+        mock.patch.object(torch.backends.cudnn, "is_acceptable", return_value=True),
+        mock.patch.object(torch.cuda, "device_of", side_effect=LookupError("as far as cuDNN")),
+        transfers() as moved,
+    ):
+        model.flatten_parameters()
+        with pytest.raises(LookupError):
+            plain.flatten_parameters()
+    assert not moved

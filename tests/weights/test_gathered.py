@@ -12,6 +12,8 @@ import ds_peft_patch
 from ds_peft_patch import gathered
 from ds_peft_patch.weights import transfer
 
+pytestmark = pytest.mark.versions
+
 
 def linear():
     return nn.Linear(5, 7)

@@ -13,6 +13,8 @@ from torch import nn
 
 import ds_peft_patch
 
+pytestmark = pytest.mark.versions
+
 
 @pytest.mark.zero3(world_size=3)
 def test_load_state_dict(job):
@@ -71,7 +73,7 @@ def test_adapters_loaded_after_the_engine(job, bf16):
         model.load_adapter(adapter, "teacher", low_cpu_mem_usage=True)
     job.train(engine)
     job.train_plain(pair[0])
-    same(*({name: value.float() for name, value in weights(model).items()} for model in pair), 2e-2 if bf16 else 2e-5)
+    job.same_weights(pair[1], pair[0], check_dtype=False)
 
 
 @pytest.mark.zero3(world_size=2)
