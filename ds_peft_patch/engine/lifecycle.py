@@ -79,13 +79,15 @@ def fetching_blocks() -> Iterator[None]:
 
 
 def start(call: Call[None], deepspeed: DeepSpeedEngine, model: nn.Module) -> None:
+    from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Optimizer
+
     with _detach_previous_engine(model):
         call()
     if engine := engine_behind(deepspeed):
         engine.deepspeed = weakref.ref(deepspeed)
         if runtime.streams:
             runtime.streams.add_deepspeeds(None, [getattr(deepspeed.optimizer, "reduce_and_partition_stream", None)])
-        if sum("step" in vars(cls) for cls in type(deepspeed.optimizer).__mro__) > 1:
+        if isinstance(deepspeed.optimizer, Optimizer) and type(deepspeed.optimizer).step is not Optimizer.step:
             engine.has_foreign_step = True
             warn_once(
                 f"{type(deepspeed.optimizer).__name__} has a step of its own, which may change weights during "

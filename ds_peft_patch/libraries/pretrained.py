@@ -64,7 +64,7 @@ def _require_all_ranks(cls: type[PreTrainedModel]) -> None:
     if not runtime.serving:
         return
     if channel := groups.open_channel(group := construction.group_for_new_weights()):
-        all_come = channel.together(f"loading {cls.__name__}", cls.__name__, patient=True).agreed
+        all_come = len(channel.members(f"loading {cls.__name__}", cls.__name__, patient=True)) == channel.size
     else:
         all_come = bool(runtime.channels) or group is not dist.group.WORLD or early.all_come(cls.__name__)
     if not all_come:

@@ -51,7 +51,7 @@ def save_from_trainer(call: Call[None], trainer: Trainer) -> None:
         return call()
     channel = transfer.channel_of(weight)
     # The engine's own way needs every rank, and writes a whole checkpoint unless it may gather.
-    if is_engines_model and not is_bystander() and channel.together("saving", "Trainer's engine").agreed:
+    if is_engines_model and not is_bystander() and len(channel.members("saving", "Trainer's engine")) == channel.size:
         return call()
     if not is_engines_model and not hasattr(model, "save_pretrained"):
         return call()

@@ -1,3 +1,4 @@
+import concurrent.futures
 import time
 
 import deepspeed
@@ -146,3 +147,10 @@ def test_key_that_a_renaming_matches_by_accident(job):
         model = type(plain).from_pretrained(job.folder / "base", **options)
     assert plain.model.norm.weight.std() > 0
     job.same_weights(model, plain)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_model_that_every_rank_loads_in_a_thread_is_partitioned(job):
+    plain, _ = job.pair()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        job.same_weights(pool.submit(job.partitioned, type(plain), job.folder / "base").result(), plain)
