@@ -155,7 +155,7 @@ class Job:
             error, change = (got[name].cpu() - theirs).abs(), (theirs - start).norm()
             trained = param.requires_grad or param in self._masters  # A merge rounds the others at a larger size.
             rounding = eps * (theirs.abs() if trained and share == 0.1 else theirs.abs().max())
-            excess = (error - rounding).clamp(min=0).norm()
+            excess = (error - rounding - 1e-9).clamp(min=0).norm()  # The gradient of a key's bias is only noise.
             assert excess <= share * change, f"{name} is off by {excess:.3g}, and was changed by {change:.3g}"
             if trained:
                 errors.append(error.norm())
