@@ -13,7 +13,6 @@ import tiny
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from torch.utils.weak import WeakTensorKeyDictionary
 from transformers.integrations import HfDeepSpeedConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -27,7 +26,7 @@ class Job:
     def __init__(self, config, folder):
         self.config, self.folder, self.dtype = config, folder, torch.float32
         self.config["zero_force_ds_cpu_optimizer"] = False
-        self._untrained, self._masters = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
+        self._untrained, self._masters = {}, {}  # Not weak: torch refuses to swap a tensor that has a weak reference.
 
     @property
     def rank(self):
@@ -138,15 +137,16 @@ class Job:
         self.train(engine)
         return plain, model, engine
 
-    def same(self, got, want):
+    def same(self, got, want, tolerance=2e-5):
         """For results other than trained weights. In half precision they may differ by a few roundings."""
-        same(got, want, 2e-5 if self.dtype == torch.float32 else 2e-2)
+        same(got, want, tolerance if self.dtype == torch.float32 else 2e-2)
 
-    def same_weights(self, model, plain, check_dtype=True):
+    def same_weights(self, model, plain, tolerance=2e-5, check_dtype=True):
         """In bf16 a step changes a weight by little more than a rounding. So hold the error against that change."""
         got, want = weights(model), weights(plain)
-        self.same(got if check_dtype else {name: value.to(want[name].dtype) for name, value in got.items()}, want)
-        share, eps = 1e-3 if self.dtype == torch.float32 else 0.1, max(torch.finfo(self.dtype).eps, 1e-6)
+        got = got if check_dtype else {name: value.to(want[name].dtype) for name, value in got.items()}
+        self.same(got, want, tolerance)
+        share, eps = 50 * tolerance if self.dtype == torch.float32 else 0.1, max(torch.finfo(self.dtype).eps, 1e-6)
         errors, changes = [], []
         for name, param in plain.named_parameters():
             if (start := self._untrained.get(param)) is None or start.shape != param.shape:

@@ -89,7 +89,7 @@ def test_gpu_is_never_given_up_in_silence(pytester, monkeypatch):
 @pytest.mark.parametrize("asked", [False, True])
 def test_ranks_share_too_few_gpus_or_warn(asked):
     item = mock.Mock(funcargs={}, nodeid="a::b", **{"config.getoption.return_value": asked})
-    with mock.patch.object(plugin, "_gpus", lambda: 1), mock.patch.object(launcher, "run_spawned") as spawn:
+    with mock.patch.object(plugin, "_gpus", lambda _: 1), mock.patch.object(launcher, "run_spawned") as spawn:
         plugin._run(item, print, 2, 1)
     assert ("DS_ACCELERATOR" in spawn.call_args.args[1]) == item.warn.called == (not asked)
     assert launcher.variables_for_gpu(1, 2, 2) == {"LOCAL_RANK": "1"}

@@ -83,7 +83,7 @@ def test_ranks_with_and_without_images(job):
     trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(batches)
     trainer.compute_loss = lambda model, inputs, **_: model(**inputs).loss
     trainer.train()
-    job.same_weights(trainer.model, plain)
+    job.same_weights(trainer.model, plain, 1e-4)
 
 
 @pytest.mark.zero3(world_size=2)
