@@ -148,10 +148,11 @@ def after_partitioning(call: Call[None], param: nn.Parameter) -> None:
 
 def after_gather(call: Call[T], params: Sequence[nn.Parameter]) -> T:
     """Code that calls `param.all_gather()` goes on to treat the parameter as its own."""
-    with released_on_error([interceptor.weight for interceptor in _interceptors(params)]):
+    interceptors = _interceptors(params)
+    with released_on_error([interceptor.weight for interceptor in interceptors]):
         result = call()
     if _is_watching() and callers.gathers_by_hand():
-        for interceptor in _interceptors(params):
+        for interceptor in interceptors:
             interceptor.by_hand = True
             interceptor.refresh()
     return result

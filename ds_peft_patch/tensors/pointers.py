@@ -15,13 +15,13 @@ from ds_peft_patch.runtime import runtime
 from ds_peft_patch.tensors import callers
 from ds_peft_patch.weights import gather, write
 from ds_peft_patch.weights.alias import view_in, weight_behind
-from ds_peft_patch.weights.param import ShardedParam
+from ds_peft_patch.weights.param import DEFAULT_BUDGET, ShardedParam
 
 NAMES = {
     "data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage", "__dlpack__",
     "__cuda_array_interface__",
 }  # fmt: skip
-LIMIT = 10**9  # elements behind pointers at a time; the default of stage3_max_live_parameters
+LIMIT = DEFAULT_BUDGET  # elements behind pointers at a time
 
 
 def take(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

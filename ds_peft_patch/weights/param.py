@@ -209,7 +209,7 @@ class ShardedParam:
     @property
     def is_gathered(self) -> bool:
         """Whether `data` is whole, after waiting for a prefetch that is under way."""
-        if self.param.ds_status._name_ == "INFLIGHT" and (engine := self.engine):
+        if self.is_in_flight and (engine := self.engine):
             engine.await_prefetch(self)
         return self.param.ds_status._name_ == "AVAILABLE"
 
