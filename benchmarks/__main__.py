@@ -16,7 +16,7 @@ from typing import Any, TextIO
 
 import ds_peft_patch
 import ds_peft_patch_launcher as launcher
-from ds_peft_patch.patches.deepspeed import wait_for_every_transfer
+from ds_peft_patch.fixes.gather_wait import gather_completely
 from ds_peft_patch.wrapping import as_wrapper, wrapped
 
 UNDER_LAUNCHER = "RANK" in os.environ
@@ -41,7 +41,7 @@ _WARM_UP = 3  # steps until DeepSpeed has recorded the order of modules, and pre
 @contextlib.contextmanager
 def without_plugin() -> Iterator[None]:
     """But for one repair, without which DeepSpeed 0.16 gathers garbage on gloo. It does nothing on later versions."""
-    repair = as_wrapper(wait_for_every_transfer, deepspeed.zero.Init._allgather_params_coalesced)
+    repair = as_wrapper(gather_completely, deepspeed.zero.Init._allgather_params_coalesced)
     with ds_peft_patch.disabled(), wrapped(deepspeed.zero.Init, "_allgather_params_coalesced", repair):
         yield
 

@@ -25,8 +25,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import ds_peft_patch
 from benchmarks.measure import compute_device
 from benchmarks.sizes import SIZES
-from ds_peft_patch.weights.finding import sharded_among
-from ds_peft_patch.weights.param import ShardedParam
+from ds_peft_patch.weights.finding import weights_among
+from ds_peft_patch.weights.weight import Weight
 from ds_peft_patch.wrapping import replaced
 
 
@@ -138,7 +138,7 @@ def adapter(bench: Bench) -> Iterator[Job]:
 def _merges(model: Any, gather_adapter: Callable[[], None]) -> Iterator[Job]:
     base, config = model.get_base_model(), model.peft_config
     layers = {name: layer for name, layer in base.named_modules() if isinstance(layer, LoraLayer)}
-    weights: list[ShardedParam] = [sharded_among([layer.base_layer.weight])[0] for layer in layers.values()]
+    weights: list[Weight] = [weights_among([layer.base_layer.weight])[0] for layer in layers.values()]
     originals = [weight.shard.clone() for weight in weights]
 
     def reset() -> None:

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ds_peft_patch.ranks.transport import Transport
-from ds_peft_patch.weights.device import accelerator
+from ds_peft_patch.weights.streams import accelerator
 from ds_peft_patch.wrapping import wrapped
 
 

@@ -20,10 +20,10 @@ from deepspeed.runtime.zero import GatheredParameters
 
 from benchmarks.jobs import Bench, Job
 from benchmarks.sizes import SIZES
-from ds_peft_patch.patches import deepspeed as patches
-from ds_peft_patch.tensors import intercept
-from ds_peft_patch.weights.finding import sharded_among
-from ds_peft_patch.weights.param import raw
+from ds_peft_patch.step import phases
+from ds_peft_patch.weights.finding import weights_among
+from ds_peft_patch.weights.shards import raw
+from ds_peft_patch.weights.tensor import intercept
 from ds_peft_patch.wrapping import as_wrapper, wrapped
 
 Move = Callable[[torch.Tensor, torch.Tensor], object]
@@ -37,7 +37,7 @@ def tensors(bench: Bench) -> Iterator[Job]:
     model = bench.llama()
     average = copy.deepcopy(model)
     pairs = list(zip(average.parameters(), model.parameters(), strict=True))
-    shards = [weight.shard for weight in sharded_among(average.parameters())]
+    shards = [weight.shard for weight in weights_among(average.parameters())]
 
     def on_pairs(move: Move) -> None:
         for pair in pairs:
@@ -50,7 +50,7 @@ def tensors(bench: Bench) -> Iterator[Job]:
                     move(*pair)
 
     def on_shards(move: Move) -> None:
-        for slow, fast in zip(shards, sharded_among(model.parameters()), strict=True):
+        for slow, fast in zip(shards, weights_among(model.parameters()), strict=True):
             move(slow, fast.shard)
 
     for name, move in _MOVES.items():
@@ -122,8 +122,8 @@ def interception(bench: Bench) -> Iterator[Job]:
         spare = torch.nn.Linear(2, 2).weight
     stand_in = SimpleNamespace(hot=lambda: None, release=lambda param_list, has_been_updated=False: None)
     with (
-        wrapped(stand_in, "hot", as_wrapper(patches.keep_the_step_fast, stand_in.hot)),
-        wrapped(stand_in, "release", as_wrapper(patches.notice_release, stand_in.release)),
+        wrapped(stand_in, "hot", as_wrapper(phases._on_placeholders, stand_in.hot)),
+        wrapped(stand_in, "release", as_wrapper(intercept._release, stand_in.release)),
     ):
         once = _single_calls(spare, stand_in)
         counts = _count(step, once)
@@ -159,14 +159,14 @@ def _single_calls(spare: torch.nn.Parameter, stand_in: SimpleNamespace) -> dict[
 
     return {
         intercept._torch_function: lambda: spare.dtype,
-        intercept.callers.sees_placeholders: intercept.callers.sees_placeholders,
+        intercept.callers.is_deepspeed: intercept.callers.is_deepspeed,
         intercept.Interceptor.discard: use,
         intercept.Interceptor.clear: lambda: spare.ds_active_sub_modules.clear(),
         intercept._get_data: lambda: ordinary.data,
         intercept._set_data: lambda: setattr(ordinary, "data", ordinary),
         intercept._apply: lambda: _Idle.apply(None),
-        intercept.unwatched: stand_in.hot,
-        intercept.around_release: lambda: stand_in.release([spare]),
+        intercept.after_fetch: stand_in.hot,
+        intercept._release: lambda: stand_in.release([spare]),
     }
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
@@ -15,6 +16,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 Wrapper = Callable[..., object]  # called as wrapper(original, *args, **kwargs)
+_UNDONE: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class _Parameter(NamedTuple):
@@ -67,6 +69,15 @@ def as_wrapper(handler: Callable[..., object], target: Callable[..., object]) ->
     return wrapper
 
 
+def unless(condition: Callable[[], bool], wrapper: Wrapper) -> Wrapper:
+    """While `condition` holds, calls go straight to the original. torch.compile can trace that way."""
+
+    def gate(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        return original(*args, **kwargs) if condition() else wrapper(original, *args, **kwargs)
+
+    return gate
+
+
 def function_at(owner: object, attribute: str) -> Callable[..., object]:
     """The function itself, also where it is a class method."""
     found = getattr(owner, attribute)
@@ -90,6 +101,9 @@ def wrapped(owner: object, attribute: str, wrapper: Wrapper, *, aliases: bool = 
             yield
     finally:
         live = False  # It may stay reachable, in a closure or under another library's wrapper.
+        _UNDONE.add(routed)
+        while (below := vars(owner).get(attribute)) and below in _UNDONE:  # ours, taken off out of turn
+            setattr(owner, attribute, below.__wrapped__)
         if aliases:
             _rebind(routed, original)
 
@@ -103,27 +117,21 @@ def wrapped_in_subclasses(
     `__init_subclass__` cannot do that for modules: zero.Init replaces `nn.Module`'s by one that calls no other.
     """
     covered: set[type] = set()
-    with ExitStack() as stack:
 
-        def cover(cls: type) -> None:
-            if cls not in covered and attribute in vars(cls):
-                covered.add(cls)
-                stack.enter_context(wrapped(cls, attribute, as_wrapper(handler, function_at(cls, attribute))))
-            subclasses: list[type] = cls.__subclasses__()
-            for subclass in subclasses:
-                cover(subclass)
+    def cover() -> None:
+        for cls in definers(root, attribute) - covered:
+            covered.add(cls)
+            stack.enter_context(wrapped(cls, attribute, as_wrapper(handler, function_at(cls, attribute))))
 
-        def cover_around(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-            cover(root)
-            try:
-                return original(*args, **kwargs)
-            finally:
-                cover(root)
+    def cover_around(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        cover()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            cover()
 
-        cover(root)
-        if not covered:
-            raise AttributeError(f"no {root.__name__} has a method {attribute!r}")
-        stack.enter_context(wrapped(*rescan, cover_around))
+    with ExitStack() as stack, wrapped(*rescan, cover_around):
+        cover()
         yield
 
 
@@ -138,6 +146,13 @@ def replaced(owner: object, attribute: str, value: object) -> Iterator[None]:
     finally:
         if vars(owner).get(attribute) is value:
             delattr(owner, attribute) if before is absent else setattr(owner, attribute, before)
+
+
+def definers(cls: type, attribute: str) -> set[type]:
+    """Of `cls` and all its subclasses, those that define `attribute`."""
+    own = {cls} if attribute in vars(cls) else set()
+    subclasses: list[type] = cls.__subclasses__()
+    return own.union(*(definers(subclass, attribute) for subclass in subclasses))
 
 
 @functools.lru_cache(maxsize=512)

@@ -212,8 +212,8 @@ def _run_rank(function: Callable[[], object], seat: _Seat) -> NoReturn:
         result = {"status": "raised", "error": type(error).__name__, "message": str(error), "details": details}
     (folder / f"draft.{rank}").write_text(json.dumps({**result, "ended": time.time()}, default=repr))
     os.replace(folder / f"draft.{rank}", folder / f"result.{rank}")
-    if plugin := sys.modules.get("ds_peft_patch.runtime"):
-        plugin.runtime.end_job(failed=False)  # As at a script's end, the others learn that this rank has finished.
+    if (plugin := sys.modules.get("ds_peft_patch.core")) and plugin.Core.current:
+        plugin.Core.current.peers.close(stay=True)  # As at a script's end, the others learn that it has finished.
     while True:  # Until it is killed: the others may still need this rank's shards, or its store.
         time.sleep(60)
 

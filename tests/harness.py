@@ -17,7 +17,7 @@ from transformers.integrations import HfDeepSpeedConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from ds_peft_patch.weights import transfer
-from ds_peft_patch.weights.buffers import Buffers
+from ds_peft_patch.weights.transfer import Buffers
 
 OFFLOAD = {name: {"device": "cpu", "pin_memory": True} for name in ("offload_param", "offload_optimizer")}
 

@@ -16,9 +16,9 @@ ROWS = [
 QUICK = [
     "tests/test_quick.py",
     "tests/patches/test_upstream.py",
-    "tests/engine/test_caught_errors.py",
-    "tests/engine/test_lockstep.py::test_random_call_patterns_train_as_one_process",
-    "tests/engine/test_blocks.py::test_blocks_that_are_shared_skipped_or_entered_sideways",
+    "tests/step/test_caught_errors.py",
+    "tests/step/test_lockstep.py::test_random_call_patterns_train_as_one_process",
+    "tests/step/test_blocks.py::test_blocks_that_are_shared_skipped_or_entered_sideways",
     "tests/saving/test_saving.py::test_classification_head",
 ]
 

@@ -47,7 +47,8 @@ def test_no_patch_fails_on_the_installed_versions():
     assert not waiting
 
 
-def test_disable_restores_the_originals():
+@pytest.mark.zero3(world_size=1)
+def test_disable_restores_the_originals(job):
     def targets():
         classes = [nn.Embedding, nn.Module, nn.Parameter, peft.tuners.lora.Linear, peft.PeftModel, tiny.Trainer]
         classes += [deepspeed.zero.Init, deepspeed.DeepSpeedEngine, torch.distributed.ProcessGroup]
@@ -57,6 +58,7 @@ def test_disable_restores_the_originals():
     def ours():
         return [f for f in targets() if "ds_peft_patch" in getattr(getattr(f, "__code__", None), "co_filename", "")]
 
+    job.partition(nn.Linear(2, 2))
     patched = len(ours())
     assert patched > 20
     with ds_peft_patch.disabled():

@@ -6,7 +6,6 @@ import tiny
 import torch.distributed as dist
 
 from ds_peft_patch import activity
-from ds_peft_patch.runtime import runtime
 
 
 def output(job, monkeypatch):
@@ -30,7 +29,7 @@ def test_one_line_at_the_start_and_one_at_the_end(job, level, monkeypatch):
     dist.destroy_process_group()
     summary = "ds_peft_patch: steps in which ranks diverged: 2; adapters saved whole: 1; merges into shards: 1."
     assert lines() == ([] if silent else ["ds_peft_patch: on, with ZeRO-3 on 2 ranks.", summary])
-    assert not runtime.done
+    assert not activity.Activity.current.done
 
 
 @pytest.mark.zero3(world_size=2)

@@ -4,15 +4,12 @@ import ast
 import re
 from pathlib import Path
 
-import pytest
-
 PACKAGE = Path(__file__).parents[1] / "ds_peft_patch"
 FILES = {str(path.relative_to(PACKAGE)): ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
 PARTS = [
-    *["lazy", "errors", "settings", "versions", "wrapping", "compiling", "patching", "runtime", "activity"],
-    *["architectures", "ranks", "weights"],
-    *["tensors", "runner", "engine", "adapters", "saving", "libraries", "patches", "activation", "api", "__init__"],
-    *["cli", "__main__"],
+    *["errors", "settings", "versions", "upstream", "wrapping", "patching", "patches", "activity"],
+    *["architectures", "ranks"],
+    *["weights", "step", "saving", "core", "integrations", "fixes", "activation", "api", "__init__", "cli", "__main__"],
 ]
 
 
@@ -31,8 +28,7 @@ def imports(nodes):
 def test_imports_run_one_way():
     upward = []
     for file, tree in FILES.items():
-        nodes = tree.body if file == "runtime.py" else ast.walk(tree)  # It names the later parts' types.
-        for name in imports(nodes):
+        for name in imports(ast.walk(tree)):
             package, part = [*name.split("."), "__init__"][:2]
             if package == "ds_peft_patch" and part in PARTS and PARTS.index(part) > PARTS.index(part_of(file)):
                 upward.append((file, name))
@@ -43,22 +39,28 @@ def test_the_pytest_plugin_is_not_imported():
     assert not [file for file, tree in FILES.items() for name in imports(ast.walk(tree)) if name.startswith("pytest")]
 
 
-def test_only_weights_and_engine_know_deepspeeds_attributes():
+def test_only_weights_step_and_fixes_know_deepspeeds_attributes():
     def names(tree):
         return [str(getattr(node, "attr", getattr(node, "value", ""))) for node in ast.walk(tree)]
 
-    knowing = {
-        part_of(file) for file, tree in FILES.items() if any(re.fullmatch(r"ds_(?!peft)\w+", n) for n in names(tree))
+    knowing = {file for file, tree in FILES.items() if any(re.fullmatch(r"ds_(?!peft)\w+", n) for n in names(tree))}
+    assert {part_of(file) for file in knowing - {"integrations/embedding.py"}} == {"weights", "step", "fixes"}
+
+
+def test_no_integration_or_fix_imports_the_changes_of_another():
+    declaring = {
+        f"ds_peft_patch.{file.removesuffix('.py').replace('/', '.')}"
+        for file, tree in FILES.items()
+        if part_of(file) in ("integrations", "fixes") and re.search(r"\.(wraps|installs)\(", ast.unparse(tree))
     }
-    assert knowing == {"weights", "engine"}
+    used = {(file, name) for file, tree in FILES.items() for name in imports(ast.walk(tree))}
+    assert not {(file, name) for file, name in used if {name, name.rpartition(".")[0]} & declaring}
 
 
-@pytest.mark.parametrize("file", [file for file in FILES if part_of(file) == "patches"])
-def test_a_patch_is_a_reason_and_one_call(file):
-    for function in [node for node in FILES[file].body if isinstance(node, ast.FunctionDef)]:
-        assert ast.get_docstring(function), function.name
-        (statement,) = function.body[1:]
-        assert isinstance(statement.value, ast.Call), function.name
+def test_a_docstring_stands_by_itself():
+    functions = [(file, node) for file, tree in FILES.items() for node in tree.body if type(node) is ast.FunctionDef]
+    leaning = re.compile(r"(The same|So (may|do|does|is)|They)\b")
+    assert not [(file, node.name) for file, node in functions if leaning.match(ast.get_docstring(node) or "")]
 
 
 def test_nothing_asks_for_the_current_device():

@@ -15,7 +15,7 @@ from peft import get_peft_model_state_dict
 
 import ds_peft_patch
 from ds_peft_patch import errors, versions
-from ds_peft_patch.patching import Ledger
+from ds_peft_patch.patching import Patch, Patcher
 
 
 @pytest.fixture
@@ -42,63 +42,92 @@ def doubled(call, argument):
 @pytest.mark.parametrize("changed", ["", "def target(renamed): return 1"])
 def test_changed_target_takes_down_its_whole_patch_and_those_that_need_it(library, changed):
     early, late = library("early", "def target(argument=0): return 1"), library("late", changed)
-    ledger = Ledger()
-    broken, bystander = ledger.declare("broken"), ledger.declare("bystander")
-    dependent = ledger.declare("dependent", needs=(broken,))
-    for patch, module in [(broken, "early"), (broken, "late"), (bystander, "early"), (dependent, "early")]:
+    patcher = Patcher()
+    broken, other = Patch(patcher, "broken"), Patch(patcher, "other")
+    dependent = Patch(patcher, "dependent", needs=(broken,))
+    for patch, module in [(broken, "early"), (broken, "late"), (other, "early"), (dependent, "early")]:
         patch.wraps(f"{module}:target")(doubled)
-    ledger.apply_all()
+    patcher.enable()
+    assert early().target() == 1
+    patcher.start()
     assert early().target() == 8
     with pytest.warns(ds_peft_patch.PatchWarning, match="late has changed.*not in force: broken, dependent") as warned:
         for _ in range(2):
             late()
+            assert [status.state for status in patcher.status().values()] == ["failed", "applied", "failed"]
+            assert patcher.status()["dependent"].reason.startswith("needs broken, but late has changed")
+            patcher.start()
             assert early().target() == 2
-            assert [status.state for status in ledger.status().values()] == ["failed", "applied", "failed"]
-            assert ledger.status()["dependent"].reason.startswith("needs broken, but late has changed")
-            ledger.undo_all()
+            patcher.disable()
             assert not hasattr(early().target, "__wrapped__")
-            ledger.apply_all()
+            patcher.enable()
     assert len(warned) == 1
-    ledger.undo_all()
+    patcher.disable()
+
+
+def test_change_in_one_library_leaves_a_patch_on_for_the_others(library):
+    sound, changed = library("sound", "def target(argument=0): return 1"), library("changed", "")
+    patcher = Patcher()
+    patch = Patch(patcher, "both")
+    for module in ("sound", "changed"):
+        patch.wraps(f"{module}:target")(doubled)
+    patcher.enable()
+    patcher.start()
+    with pytest.warns(ds_peft_patch.PatchWarning, match="not in force: both for changed"):
+        changed()
+    assert sound().target() == 2
+    assert patcher.status()["both"] == ("failed", "to sound; changed has changed (AttributeError: it has no target)")
+    patcher.disable()
 
 
 def test_old_library_is_left_alone_and_the_others_go_on(library, monkeypatch):
     source = "__version__ = '0.3.1'\ndef target(argument=0): return 1"
     old, other = library("aged", source), library("other", source)
     monkeypatch.setitem(versions.SUPPORTED, "aged", (0, 4))
-    ledger = Ledger()
-    for patch in (ledger.declare("needs_it", libraries=("aged",)), ledger.declare("can_do_without")):
+    patcher = Patcher()
+    for patch in (Patch(patcher, "needs_it", libraries=("aged",)), Patch(patcher, "can_do_without")):
         patch.wraps("aged:target")(doubled)
         patch.wraps("other:target")(doubled)
-    ledger.apply_all()
+    patcher.enable()
+    patcher.start()
     assert other().target() == 4
     with pytest.warns(
         ds_peft_patch.PatchWarning, match="older than 0.4.*: needs_it, can_do_without for aged"
     ) as warned:
         assert (old().target(), other().target()) == (1, 2)
     assert len(warned) == 1
-    assert ledger.status() == {
+    assert patcher.status() == {
         "needs_it": ("skipped", "aged 0.3.1 is older than 0.4"),
         "can_do_without": ("applied", "to other; aged 0.3.1 is older than 0.4"),
     }
-    ledger.undo_all()
+    patcher.disable()
 
 
 @pytest.mark.zero3(world_size=1)
-def test_lockstep_falls_with_the_engine_tracking_that_it_needs():
+def test_core_starts_whole_or_not_at_all(job):
     ds_peft_patch.disable()
     engine, optimizer = deepspeed.DeepSpeedEngine, deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3
-    init, originals = engine.__init__, (engine.forward, optimizer.independent_gradient_partition_epilogue)
-    engine.__init__ = lambda self, *args, **kwargs: init(self, *args, **kwargs)
+    originals = engine.forward, optimizer.step, torch.nn.Module._apply
+    del optimizer._release_sub_group
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         ds_peft_patch.enable()
+        told = ds_peft_patch.status()
+        assert job.partition(torch.nn.Linear(2, 2)).weight.shape == (0,)
     assert [warning.category for warning in warned].count(ds_peft_patch.PatchWarning) == 1
-    status = ds_peft_patch.status()
-    assert [status[name].state for name in ("engine_tracking", "lockstep", "peft_merge")] == ["failed"] * 2 + [
-        "applied"
-    ]
-    assert (engine.forward, optimizer.independent_gradient_partition_epilogue) == originals
+    assert [name for name, status in told.items() if status.state != "failed"] == ["single_rank"]
+    assert ds_peft_patch.status() == told
+    assert (engine.forward, optimizer.step, torch.nn.Module._apply) == originals
+
+
+@pytest.mark.zero3(world_size=2)
+def test_engine_starts_under_another_librarys_opaque_wrapper(job):
+    ds_peft_patch.disable()
+    init = deepspeed.DeepSpeedEngine.__init__
+    deepspeed.DeepSpeedEngine.__init__ = lambda self, *args, **kwargs: init(self, *args, **kwargs)
+    ds_peft_patch.enable()
+    plain, model, _ = job.trained()
+    same(get_peft_model_state_dict(model), get_peft_model_state_dict(plain))
 
 
 def leftovers(*models):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from ds_peft_patch.errors import warn_once
-from ds_peft_patch.patching import ledger
+from ds_peft_patch.patching import Patch, patcher
 from ds_peft_patch.wrapping import Wrapper
 
 ENTRY_POINTS = "ds_peft_patch.architectures"
@@ -34,7 +34,7 @@ def register_architecture(
     """Add an entry, or replace the classes and `uniform` of the entry called `name`.
 
     models: the model's classes, or their names.
-    blocks: the classes whose weights a model without an engine gathers as a unit.
+    blocks: the classes whose weights are gathered as a unit.
     uniform: whether every batch runs the same modules in the same order, so that lockstep can stay off.
     patches: {"package.module:Class.method": wrapper}, each called as `wrapper(original, *args, **kwargs)`.
     """
@@ -42,7 +42,7 @@ def register_architecture(
         raise ValueError(f"a patch target reads 'package.module:Class.method', not {malformed[0]!r}")
     _architectures[name] = Architecture(_names(models), _names(blocks), uniform)
     for target, wrapper in (patches or {}).items():
-        ledger.declare(name).add_wrapper(target, wrapper)
+        (patcher.patches.get(name) or Patch(patcher, name, standalone=True)).add_wrapper(target, wrapper)
 
 
 def architecture_of(cls: type) -> Architecture | None:

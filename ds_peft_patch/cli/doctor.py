@@ -11,14 +11,7 @@ import ds_peft_patch
 from ds_peft_patch import versions
 from ds_peft_patch.cli import config_files, config_rules
 from ds_peft_patch.cli.report import Finding, has_errors, libraries_silenced, one_line
-
-_PATCHED = {
-    "torch": ["torch"],
-    "deepspeed": ["deepspeed"],
-    "transformers": ["transformers.trainer"],
-    "peft": ["peft", "peft.utils.hotswap"],
-    "diffusers": ["diffusers.models.modeling_utils"],
-}
+from ds_peft_patch.patching import patcher
 
 
 def run(config: Path | None, as_json: bool) -> int:
@@ -70,11 +63,12 @@ def run(config: Path | None, as_json: bool) -> int:
 
 def _import_libraries() -> list[Finding]:
     """A patch shows its state only once its target is imported."""
-    findings = []
-    for package, modules in _PATCHED.items():
+    findings: dict[str, Finding] = {}
+    for module in dict.fromkeys(module for patch in patcher.patches.values() for module in patch.sources):
+        package = module.partition(".")[0]
         try:
-            for module in modules if package != "diffusers" or versions.installed(package) else []:
+            if package not in findings and (package not in ("accelerate", "diffusers") or versions.installed(package)):
                 importlib.import_module(module)
         except Exception as error:
-            findings.append(Finding("error", package, f"cannot be imported: {one_line(error)}", "Reinstall it."))
-    return findings
+            findings[package] = Finding("error", package, f"cannot be imported: {one_line(error)}", "Reinstall it.")
+    return list(findings.values())

@@ -62,7 +62,12 @@ class CollectiveCounter:
             self._sends[group.group_name] += self._on(group) - before
 
     def _on(self, group: dist.ProcessGroup) -> int:
-        return sum(map(_count, _backends(group))) - self._sends[group.group_name]
+        return count_on(group) - self._sends[group.group_name]
+
+
+def count_on(group: dist.ProcessGroup) -> int:
+    """The group's own count, from its start."""
+    return sum(map(_count, _backends(group)))
 
 
 def ahead(positions: Sequence[Position]) -> list[bool]:

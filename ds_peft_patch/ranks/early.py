@@ -8,36 +8,45 @@ import psutil
 import torch.distributed as dist
 
 from ds_peft_patch import settings
-from ds_peft_patch.ranks import groups, rendezvous
-from ds_peft_patch.runtime import runtime
+from ds_peft_patch.ranks import rendezvous
+from ds_peft_patch.ranks.counter import count_on
+from ds_peft_patch.ranks.transport import timeout_of
 
 
-def before_collective(group: dist.ProcessGroup, tell: bool) -> None:
-    """A rank that waits for this one elsewhere has not entered this collective, and so waits in vain."""
-    if group.size() == dist.get_world_size():
-        if tell:
-            _store().set("entered", str(time.time()))
-        runtime.early_collectives += 1
+class Early:
+    """A rank's place is the default group's count of collectives, and the calls of other kinds since that changed.
 
+    A count of our own would not do: a rank's core may start before a barrier, and another's after it.
+    """
 
-def all_come(key: str) -> bool:
-    """Waits for every rank to make this call with the same key, or for one to enter a collective instead."""
-    store, started = _store(), psutil.Process().create_time()  # It may hold the keys of a run before a restart.
+    def __init__(self) -> None:
+        self._count, self._others = 0, 0
 
-    def overtaken() -> bool:
-        return store.check(["entered"]) and float(store.get("entered")) > started
+    def before_collective(self, group: dist.ProcessGroup) -> None:
+        """A rank that waits for this one elsewhere has not entered this collective, and so waits in vain."""
+        if group.size() == dist.get_world_size():
+            self._store().set("entered", str(time.time()))
+            self._others += 1
 
-    patience = settings.timeout(at_least=groups.timeout_of(dist.group.WORLD))
-    meeting = rendezvous.Meeting(store, tuple(range(dist.get_world_size())), patience, overtaken)
-    try:
-        keys = meeting.all_do("come", lambda: key)
-    except rendezvous.Abandoned:
-        return False
-    runtime.early_collectives += 1
-    return set(keys) == {key}
+    def all_come(self, key: str) -> bool:
+        """Waits for every rank to make this call with the same key, or for one to enter a collective instead."""
+        store, started = self._store(), psutil.Process().create_time()  # It may hold keys from before a restart.
 
+        def overtaken() -> bool:
+            return store.check(["entered"]) and float(store.get("entered")) > started
 
-def _store() -> dist.Store:
-    """The part of it for this place in the sequence of collectives."""
-    prefix = f"ds_peft_patch/early/{runtime.early_collectives}"
-    return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        patience = settings.timeout(at_least=timeout_of(dist.group.WORLD))
+        meeting = rendezvous.Meeting(store, tuple(range(dist.get_world_size())), patience, overtaken)
+        try:
+            keys = meeting.all_do("come", lambda: key)
+        except rendezvous.Abandoned:
+            return False
+        self._others += 1
+        return set(keys) == {key}
+
+    def _store(self) -> dist.Store:
+        """The part of it for this rank's place."""
+        if (count := count_on(dist.group.WORLD)) != self._count:
+            self._count, self._others = count, 0
+        prefix = f"ds_peft_patch/early/{self._count}/{self._others}"
+        return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())

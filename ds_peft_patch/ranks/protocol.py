@@ -50,7 +50,7 @@ class Post(NamedTuple):
     entered: int = 0  # collectives that the rank has entered
     writing: int = Writing.NO  # all ranks have agreed on a write, and this one has not finished it
     waited: int = Waited.BRIEFLY
-    aside: int = 0  # a read by another thread than the one that trains, which may be anywhere
+    background: int = 0  # a read by another thread than the one that trains, which may be anywhere
 
 
 class Verdict(Enum):
@@ -142,7 +142,7 @@ def _for_each(posts: Sequence[Post], rule: Callable[[Post], T]) -> list[T]:
 
 
 def _is_elsewhere(post: Post) -> bool:
-    return post.kind == Kind.ABSENT or bool(post.aside)
+    return post.kind == Kind.ABSENT or bool(post.background)
 
 
 def _overtaken(post: Post, posts: Sequence[Post]) -> bool:
@@ -157,19 +157,19 @@ def _by_itself(post: Post, posts: Sequence[Post], alike: int) -> Verdict:
     if post.kind != Kind.READ or may_be_served(post, posts):
         return Verdict.WAIT
     # A hook that reads halfway through a step can be served only by ranks that are at the same point of it.
-    in_step = post.writing == Writing.FOREIGN and not post.aside
+    in_step = post.writing == Writing.FOREIGN and not post.background
     passed = in_step and (_overtaken(post, posts) or not all(other.writing for other in posts))
     return Verdict.FAIL if passed or post.waited == Waited.TOO_LONG else Verdict.WAIT
 
 
 def may_be_served(reader: Post, posts: Sequence[Post]) -> bool:
     if reader.size and any(post.writing for post in posts):
-        if reader.aside or not reader.writing:
+        if reader.background or not reader.writing:
             return False
         if reader.writing == Writing.FOREIGN:
             return all(post.writing and not _is_elsewhere(post) for post in posts)
     # A rank that is merely late may be about to change its shards, so each must be known to be past the reader's line.
-    absent = [post for post in posts if (post.kind == Kind.ABSENT if reader.aside else _is_elsewhere(post))]
+    absent = [post for post in posts if (post.kind == Kind.ABSENT if reader.background else _is_elsewhere(post))]
     return bool(reader.waited) or all(post.entered > reader.entered for post in absent)
 
 

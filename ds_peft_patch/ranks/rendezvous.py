@@ -17,7 +17,7 @@ import torch.distributed as dist
 from ds_peft_patch.errors import RankMismatchError, warn_once
 from ds_peft_patch.ranks import address
 from ds_peft_patch.ranks.links import Links
-from ds_peft_patch.ranks.stacks import names_of, whereabouts
+from ds_peft_patch.ranks.threads import names_of, whereabouts
 
 _SUSPICION = 30.0  # seconds after which a rank that has not come may be running without the plugin
 

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, get_process_group_ranks
 
 from ds_peft_patch.errors import RankMismatchError, UnsupportedError, ZeroPatchError, is_out_of_memory, warn_once
-from ds_peft_patch.ranks import signals, stacks
+from ds_peft_patch.ranks import signals, threads
 from ds_peft_patch.ranks.counter import CollectiveCounter, ahead
 from ds_peft_patch.ranks.protocol import (
     Decision,
@@ -30,10 +30,10 @@ from ds_peft_patch.ranks.protocol import (
     in_order,
     readers,
 )
+from ds_peft_patch.ranks.threads import thread
 from ds_peft_patch.ranks.transport import TICK, Transport
 from ds_peft_patch.ranks.turns import Turns
 from ds_peft_patch.ranks.watchdog import Watchdog
-from ds_peft_patch.runtime import runtime
 
 PAUSE = "pause"  # the key with which a rank stops answering
 _PAUSE_TAG = digest((PAUSE, []))
@@ -78,6 +78,9 @@ class Server(Protocol):
     def summarize(self, weight_id: int, statistic: str, entered: int | None) -> float:
         """A number for this rank's shard, for itself or for a reader that has entered so many collectives."""
 
+    def stop(self) -> None:
+        """Free what is kept only for other ranks."""
+
 
 @dataclass
 class Request:
@@ -105,11 +108,13 @@ class Reply:
 class Rounds:
     """Without a transport, all ranks are taken to ask for the same."""
 
-    def __init__(self, group: ProcessGroup, transport: Transport | None, counter: CollectiveCounter, server: Server):
-        self.rank, self.size, self.group = group.rank(), group.size(), group
-        self.transport, self.counter, self.server = transport, counter, server
+    server: Server
+
+    def __init__(self, group: ProcessGroup, transport: Transport | None) -> None:
+        self.rank, self.size, self.group, self.transport = group.rank(), group.size(), group, transport
+        self.counter = CollectiveCounter(tuple(get_process_group_ranks(group)))
         self.member, self.turns = Member(), Turns()
-        self.watchdog = Watchdog(transport, counter) if transport else None
+        self.watchdog = Watchdog(transport, self.counter) if transport else None
         self.someone_paused = False  # whether the last round let a rank stop answering without the others
         self.closed = False
         self.has_served = False  # whether a round has found ranks doing different things
@@ -119,13 +124,13 @@ class Rounds:
     def ask(self, request: Request) -> Reply:
         """Post `request` round after round, serving others' reads, until it is settled."""
         self.refuse_fork(request.what)
-        writes = runtime.thread.writes if request.kind in _CHANGES else Writing.NO
-        aside = request.kind == Kind.READ and stacks.is_bystander()
+        writes = thread.writes if request.kind in _CHANGES else Writing.NO
+        background = request.kind == Kind.READ and threads.is_background_thread()
         # The training thread counts on, so only what had begun before this read shows a peer to be past it.
-        entered = self.counter.read() if aside else None
+        entered = self.counter.read() if background else None
         credit = self.member.credit(self.counter.read()) if request.kind == Kind.READ else None
-        began, knock_after = time.monotonic() - (credit or 0), TICK if credit is None and not aside else 0
-        with signals.deferred(), self._waiting(request.what):
+        began, ping_after = time.monotonic() - (credit or 0), TICK if credit is None and not background else 0
+        with signals.deferred(), self.watchdog.waiting(request.what) if self.watchdog else contextlib.nullcontext():
             while True:
                 self.turns.take(to_write=bool(writes))
                 try:
@@ -133,8 +138,8 @@ class Rounds:
                         self.member.writing = max(self.member.writing, Writing(writes))
                         return Reply(True, dict.fromkeys(range(self.size), request.note), [request.amount] * self.size)
                     seconds = time.monotonic() - began
-                    mine = self._post(request, entered, seconds, aside)
-                    reply, moved = self._play(self.transport, request, mine, Writing(writes), seconds, knock_after)
+                    mine = self._post(request, entered, seconds, background)
+                    reply, moved = self._play(self.transport, request, mine, Writing(writes), seconds, ping_after)
                 finally:
                     self.turns.give_back()
                 if reply:
@@ -149,9 +154,9 @@ class Rounds:
         """Post for this rank if another waits in a round that it has not entered."""
         assert self.transport and self.watchdog
         self.watchdog.check()
-        if self.transport.board.knocked == self._round and self.turns.take_if_free():
+        if self.transport.gossip.pinged == self._round and self.turns.take_if_free():
             try:
-                if self.transport.board.knocked == self._round:
+                if self.transport.gossip.pinged == self._round:
                     absent = Request(Kind.ABSENT, "")
                     self._play(self.transport, absent, self._post(absent, None, 0, False), Writing.NO, 0, TICK)
             finally:
@@ -177,19 +182,7 @@ class Rounds:
                 raise
             raise self.transport.lost_peers(what or "entering a collective", error) from error
 
-    @contextlib.contextmanager
-    def _waiting(self, what: str) -> Iterator[None]:
-        if not (watchdog := self.watchdog):
-            yield
-            return
-        watchdog.note_progress()
-        watchdog.asking = what
-        try:
-            yield
-        finally:
-            watchdog.asking = None
-
-    def _post(self, request: Request, entered: int | None, seconds: float, aside: bool) -> Post:
+    def _post(self, request: Request, entered: int | None, seconds: float, background: bool) -> Post:
         assert self.transport
         timeout = self.transport.timeout()
         waited = Waited((seconds >= min(request.patience or timeout, timeout)) + (seconds >= timeout))
@@ -203,19 +196,19 @@ class Rounds:
                 size=request.size or len(request.ids),
                 entered=self.counter.read() if entered is None else entered,
                 waited=waited,
-                aside=aside,
+                background=background,
             )
         )
 
     def _play(
-        self, transport: Transport, request: Request, mine: Post, writes: Writing, seconds: float, knock_after: float
+        self, transport: Transport, request: Request, mine: Post, writes: Writing, seconds: float, ping_after: float
     ) -> tuple[Reply | None, bool]:
         """One round. Returns the reply, if there is one yet, and whether it served a read."""
         repeated = self.member.credit(mine.entered) is not None
         # A responder that finds a rank gone leaves the telling to whoever next needs that rank.
         watched = contextlib.nullcontext() if mine.kind == Kind.ABSENT else self.watched(request.what)
         with watched, transport.in_round():
-            posts = self._set_apart(transport, transport.exchange(mine, self._keep_waiting, knock_after))
+            posts = self._set_apart(transport, transport.exchange(mine, self._keep_waiting, ping_after))
             self._round += 1
             verdicts, served = decision = decide(posts)
             over = self.member.advance(posts, decision, self.rank, writes, seconds)
@@ -224,7 +217,7 @@ class Rounds:
                 for post, verdict in zip(posts, verdicts, strict=True)
             )
             reply, objection = self._follow_up(transport, request, posts, decision)
-            doings = transport.share(stacks.doing(request.what)) if Verdict.FAIL in verdicts else []
+            doings = transport.share(threads.doing(request.what)) if Verdict.FAIL in verdicts else []
         self.has_served = self.has_served or served is not None
         if served is not None and self.watchdog:
             self.watchdog.note_progress()
@@ -294,7 +287,7 @@ class Rounds:
                 reply.collect = functools.partial(_values_of, transfer, wanted)
             return ""
         rank, text = min(objections.items())
-        me = f"{transport.names([self.rank])} is {stacks.doing(request.what)} without the other ranks"
+        me = f"{transport.names([self.rank])} is {threads.doing(request.what)} without the other ranks"
         return f"{me}, but on {transport.names([rank])} {text}.\nMake this call on every rank." if wanted else ""
 
     def _prepare(self, ids: list[int], route: Route | None, *, moves: bool) -> tuple[Transfer | None, str]:
@@ -307,14 +300,14 @@ class Rounds:
 
     def _keep_waiting(self) -> None:
         assert self.transport and self.watchdog
-        self.transport.board.tell("knock", self._round)
+        self.transport.gossip.tell("ping", self._round)
         self.watchdog.check()
 
     def _warn_of_absence(self, transport: Transport, posts: list[Post]) -> None:
         mine = posts[self.rank]
         if late := [rank for rank, p in enumerate(posts) if p.kind == Kind.ABSENT and p.entered <= mine.entered]:
             warn_once(
-                f"{transport.names([self.rank])} ({stacks.whereabouts()[1]}) has stopped waiting for "
+                f"{transport.names([self.rank])} ({threads.whereabouts()[1]}) has stopped waiting for "
                 f"{transport.names(late)}, and reads the shards there as they are now. To spare the wait, have ranks "
                 "wait for each other in dist.barrier()."
             )

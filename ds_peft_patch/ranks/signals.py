@@ -5,6 +5,7 @@ That is how a handler can save: it never meets a round that is half played, or a
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import signal
 import threading
@@ -16,10 +17,12 @@ from typing import Any
 
 import torch
 
-from ds_peft_patch.runtime import runtime
+from ds_peft_patch.patches import SERVE_PEERS
+from ds_peft_patch.ranks.threads import afresh, thread
 from ds_peft_patch.wrapping import wrapped
 
 Handler = Callable[[int, FrameType | None], object]
+_SIGACTION_SIZE = 512  # bytes, more than any system's struct has
 
 
 class _Deferring:
@@ -27,8 +30,8 @@ class _Deferring:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        runtime.thread.signals.append((time.monotonic(), functools.partial(self.handler, number, frame)))
-        if not runtime.thread.deferring:
+        thread.signals.append((time.monotonic(), functools.partial(self.handler, number, frame)))
+        if not thread.deferring:
             run_pending()
 
 
@@ -36,10 +39,9 @@ class deferred:
     """A context at whose end the handlers run. A class, as every round enters it."""
 
     def __enter__(self) -> None:
-        runtime.thread.deferring += 1
+        thread.deferring += 1
 
     def __exit__(self, *_: object) -> None:
-        thread = runtime.thread
         thread.deferring -= 1
         if thread.signals and not thread.deferring:
             run_pending()
@@ -47,7 +49,7 @@ class deferred:
 
 def run_pending(older_than: float = 0) -> None:
     """Run the handlers as a thread that is in the middle of nothing, whatever they have interrupted."""
-    pending = runtime.thread.signals
+    pending = thread.signals
     while pending:
         try:
             if time.monotonic() - pending[0][0] < older_than:
@@ -55,20 +57,24 @@ def run_pending(older_than: float = 0) -> None:
             _, handler = pending.pop(0)
         except IndexError:  # Another signal has come in between, and has run them all.
             return
-        with runtime.thread.afresh(), torch._C._EnableTorchFunction():
+        with afresh(), torch._C._EnableTorchFunction():
             handler()
 
 
+@SERVE_PEERS.installs("torch")
 @contextmanager
-def intercepted() -> Iterator[None]:
+def _deferring_handlers() -> Iterator[None]:
     """Put a `_Deferring` around each handler, out of sight of the program."""
-    install, look_up = signal.signal, signal.getsignal
+    install, look_up, sigaction = signal.signal, signal.getsignal, ctypes.CDLL(None).sigaction
 
     def replace_all(change: Callable[[Any], Any]) -> None:
         for number in signal.valid_signals() if threading.current_thread() is threading.main_thread() else ():
             if (new := change(old := look_up(number))) is not old:
+                # Python would also replace what the system calls first, which may be faulthandler's or a library's.
+                sigaction(number, None, native := ctypes.create_string_buffer(_SIGACTION_SIZE))
                 with suppress(OSError, ValueError):
                     install(number, new)
+                sigaction(number, native, None)
 
     replace_all(_wrap)
     try:

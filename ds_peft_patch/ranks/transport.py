@@ -17,10 +17,10 @@ from torch import Tensor
 from ds_peft_patch import settings
 from ds_peft_patch.errors import PeerError, describe
 from ds_peft_patch.ranks import rendezvous, signals
-from ds_peft_patch.ranks.board import ROLL_CALL, Board
+from ds_peft_patch.ranks.gossip import ROLL_CALL, Gossip
 from ds_peft_patch.ranks.links import Idle
 from ds_peft_patch.ranks.protocol import Post
-from ds_peft_patch.ranks.stacks import names_of, whereabouts
+from ds_peft_patch.ranks.threads import names_of, whereabouts
 
 TICK = 0.2  # seconds between looks around while waiting
 _STUCK = 10.0  # seconds after which a signal's handler runs even in the middle of a round
@@ -37,7 +37,7 @@ class Transport:
         self._group_timeout = group_timeout
         self._broken = ""  # why no further round can be played
         self._links = rendezvous.connect(ranks, min(self.timeout(), 86400))
-        self.board = Board(self._links)
+        self.gossip = Gossip(self._links)
 
     def timeout(self) -> float:
         return settings.timeout(at_least=self._group_timeout)
@@ -88,8 +88,8 @@ class Transport:
     def lost_peers(self, what: str, cause: BaseException) -> PeerError:
         """After a failed transfer: tell the others, and find out who is gone."""
         self._give_up(cause)
-        serial, deadline = self.board.call_roll(), time.monotonic() + ROLL_CALL
-        while (silent := set(range(self.size)) - set(self.board.answers(serial))) and time.monotonic() < deadline:
+        serial, deadline = self.gossip.call_roll(), time.monotonic() + ROLL_CALL
+        while (silent := set(range(self.size)) - set(self.gossip.answers(serial))) and time.monotonic() < deadline:
             time.sleep(TICK / 4)
         who = (
             f"{self.names(sorted(silent))} died or exited, or is frozen or cut off," if silent else "a transfer failed"
@@ -103,12 +103,12 @@ class Transport:
         return names_of(self.ranks, members)
 
     def close(self) -> None:
-        self.board.close()
+        self.gossip.close()
         self._links.close()
 
     def _give_up(self, cause: BaseException) -> None:
         self._broken = self._broken or describe(cause)
-        self.board.tell("lost", True)
+        self.gossip.tell("lost", True)
 
     def _all_gather(self, data: bytes, idle: Idle, *, lines: bool = False) -> bytes:
         """Bruck's: each step doubles what a rank has. Gives this rank's item, the next rank's, and so on round."""
@@ -134,9 +134,9 @@ class Transport:
             nonlocal due
             if (now := time.monotonic()) < due:
                 return due - now
-            if self.board.lost and now - began >= TICK:
+            if self.gossip.lost and now - began >= TICK:
                 raise RuntimeError("another rank has given up")
-            # A rank that is only late answers through its responder, a tick or two after the knock.
+            # A rank that is only late answers through its responder, a tick or two after the ping.
             if now - began > self.timeout() + 5 * TICK:
                 raise RuntimeError("no answer within DS_PEFT_PATCH_TIMEOUT")
             if on_tick:
@@ -146,6 +146,13 @@ class Transport:
             return TICK
 
         return idle
+
+
+def timeout_of(group: dist.ProcessGroup) -> float:
+    """A job that has told torch to wait for hours must not be stopped by us after half of one."""
+    with contextlib.suppress(AttributeError, RuntimeError):  # Not every backend has options.
+        return max(group._get_backend(device).options._timeout.total_seconds() for device in group._device_types)
+    return 0
 
 
 def _bytes(row: Tensor) -> memoryview:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import time
+from contextlib import AbstractContextManager
 
 from ds_peft_patch.errors import logger
-from ds_peft_patch.ranks import stacks
-from ds_peft_patch.ranks.board import ROLL_CALL, Status
+from ds_peft_patch.ranks import threads
 from ds_peft_patch.ranks.counter import CollectiveCounter
+from ds_peft_patch.ranks.gossip import ROLL_CALL, Status
 from ds_peft_patch.ranks.transport import Transport
+from ds_peft_patch.wrapping import replaced
 
 REPORT_AFTER = 60.0
 
@@ -20,32 +22,36 @@ class Watchdog:
         self._count, self._since, self._checked = -1, time.monotonic(), False
         self._roll: tuple[int, str, float] | None = None  # its number, the claim to speak, and its end
         self._said: set[str] = set()
-        transport.board.status = self._status
+        transport.gossip.status = self._status
 
     def note_progress(self) -> None:
         self._since, self._checked = time.monotonic(), False
+
+    def waiting(self, what: str) -> AbstractContextManager[None]:
+        self.note_progress()
+        return replaced(self, "asking", what)
 
     def check(self) -> None:
         """A collective gives no sign that it waits, so ask the others whenever this rank has begun none for a while."""
         if (count := self._counter.read()) != self._count:
             self._count = count
             self.note_progress()
-        board, now = self._transport.board, time.monotonic()
+        gossip, now = self._transport.gossip, time.monotonic()
         if now - self._since > REPORT_AFTER and not self._checked:
             self._checked = True
-            if (claim := f"speaker/{count}/{self.asking}") not in board.facts:  # One of the ranks at a place speaks.
-                board.tell(claim, -board.rank)
-                self._roll = board.call_roll(), claim, now + ROLL_CALL
+            if (claim := f"speaker/{count}/{self.asking}") not in gossip.facts:  # One of the ranks at a place speaks.
+                gossip.tell(claim, -gossip.rank)
+                self._roll = gossip.call_roll(), claim, now + ROLL_CALL
         if roll := self._roll:
             serial, claim, deadline = roll
-            if len(answers := board.answers(serial)) == board.size or now > deadline:
+            if len(answers := gossip.answers(serial)) == gossip.size or now > deadline:
                 self._roll = None
-                if board.facts.get(claim) == [-board.rank] and board.rank in answers:
+                if gossip.facts.get(claim) == [-gossip.rank] and gossip.rank in answers:
                     self._say(answers)
 
     def _status(self) -> Status:
-        waits = self.asking is not None or stacks.is_in_collective()
-        return Status(self._counter.read(), waits, stacks.doing(self.asking or ""))
+        waits = self.asking is not None or threads.is_in_collective()
+        return Status(self._counter.read(), waits, threads.doing(self.asking or ""))
 
     def _say(self, answers: dict[int, Status]) -> None:
         transport, mine = self._transport, answers[self._transport.rank]

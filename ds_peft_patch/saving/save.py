@@ -1,4 +1,4 @@
-"""The one save algorithm: choose the ranks that write, have the library write aside, and move its files into place."""
+"""The one save algorithm: choose the writers, have the library write to a hidden folder, and move its files out."""
 
 from __future__ import annotations
 
@@ -10,12 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ds_peft_patch import activity
-from ds_peft_patch.ranks.stacks import is_bystander
+from ds_peft_patch.ranks.threads import is_background_thread
 from ds_peft_patch.saving import staging, streaming
-from ds_peft_patch.weights import gather, transfer
-from ds_peft_patch.weights.finding import sharded_among
+from ds_peft_patch.weights import Weight, gather, transfer, weights_among
 from ds_peft_patch.weights.gather import StateDict
-from ds_peft_patch.weights.param import ShardedParam
 
 _WHAT = "saving the model"
 
@@ -31,23 +29,25 @@ class Save:
     target: str | os.PathLike[str]
     write: Callable[[str, StateDict | None], object]
     state: StateDict | None = None
-    reads: Sequence[ShardedParam] = ()
+    reads: Sequence[Weight] = ()
     part_size: int | str | None = None
     willing: bool = True  # the caller's is_main_process
-    uploads: bool = False  # It uploads the folder that it writes, so it can work neither aside nor in parts.
+    uploads: bool = (
+        False  # It uploads the folder that it writes, so it can work neither in a hidden folder nor in parts.
+    )
 
     def run(self) -> None:
-        target, weights = Path(self.target), [*self.reads, *sharded_among((self.state or {}).values())]
+        target, weights = Path(self.target), [*self.reads, *weights_among((self.state or {}).values())]
         gather.refuse_tensor_parallel(weights, _WHAT)
         with gather.pinned(weights, _WHAT), ExitStack() as stack:
             if self.uploads or target.is_file():  # The libraries have their own words for the second.
                 return self._write_at_once(os.fspath(self.target))
-            aside = stack.enter_context(staging.hidden_folder(target)) if self.willing else None
+            hidden = stack.enter_context(staging.hidden_folder(target)) if self.willing else None
             # The hidden folder goes before the ranks part, so that none of them returns to find it.
-            with _one_writer_a_disk(weights, target, aside) as chosen, stack.pop_all():
-                if aside and chosen:
-                    self._write_into(aside, target)
-                    staging.publish(aside, target)
+            with _one_writer_a_disk(weights, target, hidden) as chosen, stack.pop_all():
+                if hidden and chosen:
+                    self._write_into(hidden, target)
+                    staging.publish(hidden, target)
                     activity.count("adapters saved whole" if self.state is None else "models saved whole")
         return None
 
@@ -66,15 +66,15 @@ class Save:
 
 
 @contextmanager
-def _one_writer_a_disk(weights: Sequence[ShardedParam], target: Path, aside: Path | None) -> Iterator[bool]:
+def _one_writer_a_disk(weights: Sequence[Weight], target: Path, hidden: Path | None) -> Iterator[bool]:
     """Whether this rank writes. Of ranks that save together it does, unless it sees a lower rank's hidden folder.
 
     The others serve the writers until they are done.
     """
     # The first works on one rank without the plugin, and so must here. A thread cannot hold up its rank's training.
-    if all(weight.has_copy for weight in weights) or is_bystander():
+    if all(weight.is_whole for weight in weights) or is_background_thread():
         yield True
         return
     channel = transfer.channel_of(weights[0])
-    with channel.join(f"saving to {target}", os.path.normpath(target), aside.name if aside else "") as members:
+    with channel.join(f"saving to {target}", os.path.normpath(target), hidden.name if hidden else "") as members:
         yield not any(name and (target / name).exists() for rank, name in members.items() if rank < channel.rank)

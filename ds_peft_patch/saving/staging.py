@@ -20,11 +20,11 @@ def hidden_folder(folder: Path) -> Iterator[Path]:
         yield Path(name)
 
 
-def publish(aside: Path, folder: Path) -> None:
-    made = [path.relative_to(aside) for path in aside.rglob("*") if path.is_file()]
+def publish(hidden: Path, folder: Path) -> None:
+    made = [path.relative_to(hidden) for path in hidden.rglob("*") if path.is_file()]
     for path in sorted(made, key=lambda path: (path.suffix == ".json", path)):  # An index goes after its shards.
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        os.replace(aside / path, folder / path)
+        os.replace(hidden / path, folder / path)
     # Loaders prefer a single file to an index, so an earlier save that was split differently must go.
     replaced = {_unsplit_name(path.name) for path in made if len(path.parts) == 1}
     for path in folder.iterdir():

@@ -6,23 +6,23 @@ the numbering of the files and the index are made here.
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
+from huggingface_hub.serialization._base import parse_size_to_int
 from safetensors import safe_open
 from torch import Tensor
 
 from ds_peft_patch import activity
-from ds_peft_patch.weights import gather
-from ds_peft_patch.weights.finding import sharded
+from ds_peft_patch.weights import gather, transfer, weight_of
 from ds_peft_patch.weights.gather import StateDict
 
-_UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
 _WEIGHTS = re.compile(r"(.+?)(?:-\d{5}-of-\d{5})?(\.safetensors|\.bin)")
 
 
@@ -31,7 +31,8 @@ def write_model(
 ) -> None:
     """`state` may hold partitioned parameters. `save(folder, state)` is the library's."""
     files: list[Path] = []
-    parts, what = list(_parts(state, _bytes(max_shard_size))), "saving the model"
+    limit = parse_size_to_int(max_shard_size) if isinstance(max_shard_size, str) else max_shard_size
+    parts, what = _parts(state, limit), "saving the model"
     for number, keys in enumerate(activity.progress(what, "file", parts) if len(parts) > 1 else parts):
         part, entries = Path(folder, f".part{number}"), {key: state[key] for key in keys}
         save(str(part), gather.whole_state(entries, what, "cpu", shows_progress=len(parts) == 1))
@@ -48,26 +49,18 @@ def write_model(
 def _size(value: object) -> int:
     if not isinstance(value, Tensor):
         return 0
-    return weight.nbytes if (weight := sharded(value)) else value.numel() * value.element_size()
+    return weight.nbytes if (weight := weight_of(value)) else value.numel() * value.element_size()
 
 
-def _parts(state: Mapping[str, object], limit: int) -> Iterator[list[str]]:
+def _parts(state: Mapping[str, object], limit: int) -> list[list[str]]:
     """Split between layers, as a conversion may fuse the tensors of one, and keep tied tensors together."""
     layers: dict[str, list[str]] = {}
     homes: dict[int, str] = {}
     for key, value in state.items():
         layer = re.match(r".*?\.\d+\.|.*\.|", key)
         layers.setdefault(homes.setdefault(id(value), layer[0] if layer else key), []).append(key)
-    part: list[str] = []
-    total = 0
-    for keys in layers.values():
-        size = sum({id(state[key]): _size(state[key]) for key in keys}.values())
-        if part and total + size > limit:
-            yield part
-            part, total = [], 0
-        part += keys
-        total += size
-    yield part
+    sized = ((keys, sum({id(state[key]): _size(state[key]) for key in keys}.values())) for keys in layers.values())
+    return [list(itertools.chain(*batch)) for batch in transfer.batches(sized, limit)] or [[]]
 
 
 def _number(files: list[Path], folder: Path, state: Mapping[str, object]) -> None:
@@ -97,10 +90,3 @@ def _keys(path: Path) -> list[str]:
         return list(torch.load(path, map_location="meta", weights_only=True))
     with safe_open(path, "pt") as file:
         return list(file.keys())
-
-
-def _bytes(size: int | str) -> int:
-    match = re.fullmatch(r"([\d.]+)\s*([A-Z]*)", str(size).strip().upper())
-    if not match or match[2] not in _UNITS:
-        raise ValueError(f"max_shard_size is a number of bytes or a size such as '5GB', not {size!r}")
-    return int(float(match[1]) * _UNITS[match[2]])

@@ -1,10 +1,8 @@
-"""Partitioned weights: reading, writing and converting them. Only this and `engine` know the ds_* attributes."""
+"""One partitioned weight: its states, gathering, writing, and how it behaves as a tensor.
 
-from typing import TYPE_CHECKING
+The other parts take the names below from here, and the verbs from `gather`, `write`, `convert` and `transfer`.
+"""
 
-from ds_peft_patch.lazy import submodules_of
-
-if TYPE_CHECKING:
-    from ds_peft_patch.weights import construction, contexts, convert, copies, finding, gather, loading, transfer, write
-else:
-    __getattr__ = submodules_of(__name__)
+from ds_peft_patch.weights.finding import first_weight, modules_under, weight_of, weights_among, weights_in
+from ds_peft_patch.weights.state import Weights
+from ds_peft_patch.weights.weight import PIN, Hold, State, Weight, placeholders

@@ -1,4 +1,4 @@
-"""Tensors that stand for a partitioned weight and hold none of its values. `tensors` gives them their behaviour."""
+"""Tensors that stand for a partitioned weight and hold none of its values. `tensor` gives them their behaviour."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from ds_peft_patch.weights.finding import sharded
-from ds_peft_patch.weights.param import ShardedParam, raw
+from ds_peft_patch.weights.finding import weight_of
+from ds_peft_patch.weights.shards import raw
+from ds_peft_patch.weights.weight import Weight
 
 _CONTAINERS = (list, tuple, dict)
 
@@ -36,7 +37,7 @@ class Geometry(NamedTuple):
         return cls(tuple(view.shape), view.stride(), int(offset), view.dtype)
 
     @classmethod
-    def whole(cls, weight: ShardedParam) -> Geometry:
+    def whole(cls, weight: Weight) -> Geometry:
         return _contiguous(weight.shape, weight.dtype)
 
     def view_in(self, whole: Tensor) -> Tensor:
@@ -59,41 +60,48 @@ class Alias(Intercepted, Tensor):
     """What `.data`, `detach()`, a slice or an entry of `state_dict()` is: a view that follows its weight."""
 
     behaving: ClassVar[type[Alias]]  # the subclass that runs operations
-    source: ShardedParam | Tensor  # a tensor once the weight has been given other memory
+    source: Weight | Tensor  # a tensor once the weight has been given other memory
     geometry: Geometry
-    is_whole: bool
+    covers_weight: bool
     tracks: bool  # whether gradients flow through it to the weight
 
     def __init_subclass__(cls) -> None:
         Alias.behaving = cls
 
     @classmethod
-    def of(cls, weight: ShardedParam, geometry: Geometry | None = None, *, tracks: bool = False) -> Alias:
+    def of(cls, weight: Weight, geometry: Geometry | None = None, *, tracks: bool = False) -> Alias:
         whole = Geometry.whole(weight)
         size, stride, offset, dtype = geometry = geometry or whole
         with torch._C._InferenceMode(False):
             alias = Tensor._make_wrapper_subclass(cls.behaving, size, stride, offset, dtype=dtype, device=weight.device)
         torch._C._set_throw_on_mutable_data_ptr(alias)
-        alias.source, alias.geometry, alias.is_whole, alias.tracks = weight, geometry, geometry == whole, tracks
+        alias.source, alias.geometry, alias.covers_weight, alias.tracks = weight, geometry, geometry == whole, tracks
         weight.aliases[id(alias)] = alias
         return alias
 
 
-def weight_behind(tensor: object) -> ShardedParam | None:
+def weight_behind(tensor: object) -> Weight | None:
     """The weight that `tensor` is, or is a view of."""
     if isinstance(tensor, Alias):
-        return tensor.source if isinstance(tensor.source, ShardedParam) else None
-    return sharded(tensor)
+        return tensor.source if isinstance(tensor.source, Weight) else None
+    return weight_of(tensor)
 
 
-def source_of(tensor: object) -> ShardedParam | None:
+def source_of(tensor: object) -> Weight | None:
     """The weight that `tensor` is, or stands for as a whole."""
-    return None if isinstance(tensor, Alias) and not tensor.is_whole else weight_behind(tensor)
+    return None if isinstance(tensor, Alias) and not tensor.covers_weight else weight_behind(tensor)
 
 
 def view_in(tensor: Tensor, whole: Tensor) -> Tensor:
     """What `tensor` stands for, given the whole value of its weight."""
     return tensor.geometry.view_in(whole) if isinstance(tensor, Alias) else whole
+
+
+def stand_in(shape: Sequence[int], like: Tensor) -> Tensor:
+    """A tensor of a weight's shape that takes no memory. NaN, so that a read of its values does not pass unseen."""
+    with torch.inference_mode(False):
+        value = torch.empty_strided((), (), dtype=like.dtype, device=like.device)  # zero.Init replaces the others.
+        return value.fill_(torch.nan if like.is_floating_point() else 0).expand(shape)
 
 
 def tracks(tensor: Tensor) -> bool:

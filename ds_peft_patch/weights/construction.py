@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch.distributed as dist
 from torch import nn
 
-from ds_peft_patch.wrapping import wrapped
+from ds_peft_patch.upstream import Init
+from ds_peft_patch.weights.state import thread
+from ds_peft_patch.wrapping import replaced
 
-if TYPE_CHECKING:
-    from deepspeed.runtime.zero import Init
+_INTEGRATION = "transformers.integrations.deepspeed"
 
 
 def active_init() -> Init | None:
@@ -27,20 +27,31 @@ def group_for_new_weights() -> dist.ProcessGroup:
     return (init and init.ds_process_group) or dist.group.WORLD
 
 
+def is_config_live() -> bool:
+    """Whether transformers opens a `zero.Init` for what it builds. It goes by a global config."""
+    return bool((integration := sys.modules.get(_INTEGRATION)) and integration.is_deepspeed_zero3_enabled())
+
+
+def live_config(config: object) -> AbstractContextManager[None]:
+    if not (integration := sys.modules.get(_INTEGRATION)):
+        return nullcontext()
+    return replaced(integration, "_hf_deepspeed_config_weak_ref", lambda: config)
+
+
 @contextmanager
-def before_init(action: Callable[[], None]) -> Iterator[None]:
-    """Run `action` when the block first opens a `zero.Init`."""
-    from deepspeed.runtime.zero.partition_parameters import InsertPostInitMethodToModuleSubClasses
-
-    pending = [action]
-
-    def enter(original: Callable[[Init], object], init: Init) -> object:
-        if pending and init.enabled:
-            pending.pop()()
-        return original(init)
-
-    with wrapped(InsertPostInitMethodToModuleSubClasses, "__enter__", enter):
+def unpartitioned() -> Iterator[None]:
+    with suspended(), live_config(None):
         yield
+
+
+def before_init(action: Callable[[], None]) -> AbstractContextManager[None]:
+    """Run `action` when the block first enters a `zero.Init`."""
+    return replaced(thread, "before_init", [action])
+
+
+def on_enter() -> None:
+    if thread.before_init:
+        thread.before_init.pop()()
 
 
 @contextmanager

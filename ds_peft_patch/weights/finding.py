@@ -6,30 +6,30 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from ds_peft_patch.weights.param import ShardedParam
+from ds_peft_patch.weights.weight import Weight
 
 
-def sharded(value: object) -> ShardedParam | None:
+def weight_of(value: object) -> Weight | None:
     """The owner of `value`, if that is a partitioned parameter."""
     if not isinstance(value, Tensor) or (marks := value.__dict__).get("ds_tensor") is None:
         return None
     weight = marks.get("_zero_patch")
-    return weight if weight and weight.param is value else ShardedParam(value)  # Some libraries copy a __dict__.
+    return weight if weight and weight.param is value else Weight(value)  # Some libraries copy a __dict__.
 
 
 def users_of(param: nn.Parameter) -> set[int] | None:
-    """`ShardedParam.users`, for code that runs too often to look the weight up."""
+    """`Weight.users`, for code that runs too often to look the weight up."""
     return param.__dict__.get("ds_active_sub_modules")
 
 
-def sharded_among(values: Iterable[object]) -> list[ShardedParam]:
+def weights_among(values: Iterable[object]) -> list[Weight]:
     """The partitioned ones, each once, in an order that is the same on all ranks."""
-    found = {weight.id: weight for weight in map(sharded, values) if weight}
+    found = {weight.id: weight for weight in map(weight_of, values) if weight}
     return [found[key] for key in sorted(found)]
 
 
-def sharded_in(obj: object) -> list[ShardedParam]:
-    """As `sharded_among`, for a module, a tensor or any nesting of them."""
+def weights_in(obj: object) -> list[Weight]:
+    """As `weights_among`, for a module, a tensor or any nesting of them."""
     pending, roots, tensors = [obj], [], []
     for item in pending:
         if isinstance(item, nn.Module):
@@ -41,11 +41,11 @@ def sharded_in(obj: object) -> list[ShardedParam]:
         elif item is not None:
             raise TypeError(f"expected modules or parameters, got {type(item).__name__}")
     # Not parameters(), which is slower and which some models redefine.
-    return sharded_among(tensors + [param for module in modules_under(roots) for param in module._parameters.values()])
+    return weights_among(tensors + [param for module in modules_under(roots) for param in module._parameters.values()])
 
 
-def first_sharded(module: nn.Module) -> ShardedParam | None:
-    return next(filter(None, map(sharded, module.parameters())), None)
+def first_weight(module: nn.Module) -> Weight | None:
+    return next(filter(None, map(weight_of, module.parameters())), None)
 
 
 def modules_under(roots: Iterable[nn.Module]) -> list[nn.Module]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ds_peft_patch.weights import gather, transfer
-from ds_peft_patch.weights.param import ShardedParam
+from ds_peft_patch.weights.weight import Weight
 
 SMALLEST = 1 << 24  # bytes of a piece
 _MOST = 8  # pieces
@@ -22,11 +22,11 @@ class Piece(NamedTuple):
     places: list[tuple[slice, slice]]  # where some of them are in `rows`, and where in the matrix
 
 
-def are_worthwhile(weight: ShardedParam) -> bool:
+def are_worthwhile(weight: Weight) -> bool:
     return weight.nbytes > 2 * SMALLEST and weight.is_plain and weight.group.size() > 1
 
 
-def of(weight: ShardedParam, what: str) -> Generator[Piece]:
+def of(weight: Weight, what: str) -> Generator[Piece]:
     """The next piece travels while the caller uses this one. A rank that is on its own gets the whole as one piece.
 
     A caller that stops early must close it.
@@ -66,7 +66,7 @@ def of(weight: ShardedParam, what: str) -> Generator[Piece]:
             pass
 
 
-def _copy_rows(weight: ShardedParam, begin: int, target: Tensor) -> None:
+def _copy_rows(weight: Weight, begin: int, target: Tensor) -> None:
     """This rank's part of the flattened weight from `begin` on, and zeros for the rest."""
     start, stop = weight.span
     low = min(max(start - begin, 0), len(target))

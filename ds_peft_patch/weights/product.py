@@ -5,13 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ds_peft_patch.weights.param import ShardedParam
+from ds_peft_patch.weights import storing
+from ds_peft_patch.weights.weight import Weight
 
 _CPU_TILE, _GPU_TILE = 1 << 17, 1 << 22  # elements of a product that exist at a time, where it must be rounded
 
 
 def add_product(
-    weight: ShardedParam, left: Tensor, right: Tensor, scale: float, *, round_first: bool, dry_run: bool = False
+    weight: Weight, left: Tensor, right: Tensor, scale: float, *, round_first: bool, dry_run: bool = False
 ) -> bool:
     """Add `scale * left @ right` to a plain 2-D weight, inside `write.writing`.
 
@@ -19,7 +20,7 @@ def add_product(
     whether this rank's part would be finite.
     """
     (start, stop), width, shard = weight.span, weight.shape[1], weight.shard
-    if weight.is_gathered and not dry_run:
+    if weight.await_whole() and not dry_run:
         _add_rows(weight.data.view(-1), 0, width, left, right, scale, round_first)
         shard.copy_(weight.data.view(-1)[start:stop])
     else:
@@ -29,7 +30,7 @@ def add_product(
             return bool(target.isfinite().all())
         if target is not shard:
             shard.copy_(target)
-    weight.shard_changed()
+    storing.shard_changed(weight)
     return True
 
 

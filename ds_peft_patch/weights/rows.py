@@ -10,20 +10,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ds_peft_patch.ranks.protocol import digest
-from ds_peft_patch.weights import gather, transfer, write
-from ds_peft_patch.weights.param import ShardedParam
+from ds_peft_patch.weights import gather, storing, transfer, write
+from ds_peft_patch.weights.weight import Weight
 
 WHAT = "looking up rows of an Embedding"
 
 
-def lookup(table: ShardedParam, ids: Tensor) -> Tensor:
+def lookup(table: Weight, ids: Tensor) -> Tensor:
     """The rows for sorted, distinct ids."""
     channel = transfer.channel_of(table)
     channel.peers_may_read = True
     if channel.size == 1:
         return _rows(table, ids)
     few = channel.transport and are_few(len(ids) * channel.size, table)
-    wanted = channel.members(WHAT, table.id, ids.tolist() if few else None)
+    wanted = channel.together(WHAT, table.id, ids.tolist() if few else None).notes
     if len(wanted) < channel.size or None in wanted.values():
         return _from_whole(table, ids)
     everyones = _union(wanted.values())
@@ -31,12 +31,12 @@ def lookup(table: ShardedParam, ids: Tensor) -> Tensor:
     return rows[torch.searchsorted(everyones, ids).to(rows.device)]
 
 
-def are_few(count: int, table: ShardedParam) -> bool:
+def are_few(count: int, table: Weight) -> bool:
     """Whether so many rows are worth an exchange of their own."""
     return count < table.shape[0]
 
 
-def update(table: ShardedParam, ids: Tensor, change: Callable[[Tensor], Tensor]) -> None:
+def update(table: Weight, ids: Tensor, change: Callable[[Tensor], Tensor]) -> None:
     """Store `change(rows)` for all ranks' `ids`, if all ranks are making this call."""
     channel = transfer.channel_of(table)
     with write.changing([table]), channel.agreed(), torch.no_grad():
@@ -52,16 +52,16 @@ def update(table: ShardedParam, ids: Tensor, change: Callable[[Tensor], Tensor])
         places = (everyones[:, None] * width + torch.arange(width, device="cpu")).view(-1)
         mine = (places >= start) & (places < stop)
         shard[places[mine] - start] = rows.view(-1)[mine].to(shard)
-        if table.is_gathered:
+        if table.await_whole():
             table.data[everyones] = rows.to(table.data)
-        table.shard_changed(keep_precision=True)
+        storing.shard_changed(table, keep_precision=True)
 
 
 def _union(wanted: Iterable[list[int]]) -> Tensor:
     return torch.asarray(sorted(set().union(*wanted)), dtype=torch.long, device="cpu")
 
 
-def _rows(table: ShardedParam, ids: Tensor) -> Tensor:
+def _rows(table: Weight, ids: Tensor) -> Tensor:
     """For ids that all ranks share. In rank order, the parts that they own are exactly those rows, flattened."""
     channel, width = transfer.channel_of(table), table.shape[1]
     bounds = [_elements_before(ids, rank * table.shard_numel, width) for rank in range(channel.size + 1)]
@@ -79,7 +79,7 @@ def _rows(table: ShardedParam, ids: Tensor) -> Tensor:
     return rows.view(len(ids), width).to(table.device, table.dtype)
 
 
-def _from_whole(table: ShardedParam, ids: Tensor, served: Mapping[int, Tensor] | None = None) -> Tensor:
+def _from_whole(table: Weight, ids: Tensor, served: Mapping[int, Tensor] | None = None) -> Tensor:
     (whole,) = gather.fetch([table], WHAT, served)
     return whole[ids.to(whole.device)]
 
@@ -91,7 +91,7 @@ def _elements_before(ids: Tensor, position: int, width: int) -> int:
     return index * width + (column if index < len(ids) and ids[index] == row else 0)
 
 
-def _owned_parts(table: ShardedParam, ids: Tensor) -> list[Tensor]:
+def _owned_parts(table: Weight, ids: Tensor) -> list[Tensor]:
     """This rank's elements of the rows `ids`, in order. Its first and last rows may be shared with its neighbours."""
     (start, stop), width, shard = table.span, table.shape[1], table.shard
     head = min(-start % width, stop - start)

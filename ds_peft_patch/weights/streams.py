@@ -1,18 +1,31 @@
-"""Ordering our reads and writes of shards on a GPU, where the host only queues work on streams."""
+"""The accelerator. There the host only queues work on streams, so our reads and writes of shards need ordering."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
-from ds_peft_patch.runtime import runtime
-from ds_peft_patch.weights.device import accelerator, make_current
+from ds_peft_patch.ranks.peers import Peers
+from ds_peft_patch.weights.state import Weights
 
 if TYPE_CHECKING:
+    from deepspeed.accelerator import DeepSpeedAccelerator
     from torch import Event, Stream, device
 
     from ds_peft_patch.ranks.channel import Channel
+
+
+def accelerator() -> DeepSpeedAccelerator:
+    from deepspeed.accelerator import get_accelerator
+
+    return get_accelerator()
+
+
+def make_current(rank_device: device) -> None:
+    """For DeepSpeed's code, which uses the thread's current device. A new thread starts on the first of the host."""
+    if rank_device.type != "cpu":
+        accelerator().set_device(rank_device.index)
 
 
 class Streams:
@@ -49,7 +62,8 @@ class Streams:
             self._uploads.popitem()[1].synchronize()
 
     def note_write(self) -> None:
-        event, counts = self._mark(), {channel: channel.counter.read() for channel in runtime.channels.values()}
+        event = self._mark()
+        counts = {channel: channel.counter.read() for channel in Peers.current.channels.values()}
         self._writes = [*(old for old in self._writes if old[0] != counts and not old[1].query()), (counts, event)]
         for stream in self._gathering:  # DeepSpeed's next gather would not wait for it.
             stream.wait_event(event)
@@ -81,28 +95,26 @@ class Streams:
 
 def start(rank_device: device) -> Streams | None:
     """None on a CPU."""
-    if not runtime.streams and not accelerator().is_synchronized_device():
-        runtime.streams = Streams(rank_device)
-    return runtime.streams
-
-
-def await_reads() -> None:
-    if runtime.streams:
-        runtime.streams.await_reads()
-
-
-def note_write() -> None:
-    """Call after changing shards."""
-    runtime.generation += 1
-    if runtime.streams:
-        runtime.streams.note_write()
+    if not Weights.current.streams and not accelerator().is_synchronized_device():
+        Weights.current.streams = Streams(rank_device)
+    return Weights.current.streams
 
 
 @contextmanager
-def beside_compute(channel: Channel, entered: int) -> Iterator[None]:
-    """As `Streams.beside`."""
-    with runtime.streams.beside(channel, entered) if runtime.streams else nullcontext():
+def changing_shards() -> Iterator[None]:
+    """The block waits for copies that still read shards, and later readers wait for it."""
+    if known := Weights.current.streams:
+        known.await_reads()
+    try:
         yield
+    finally:
+        if known := Weights.current.streams:
+            known.note_write()
+
+
+def beside_compute(channel: Channel, entered: int) -> AbstractContextManager[None]:
+    """As `Streams.beside`."""
+    return known.beside(channel, entered) if (known := Weights.current.streams) else nullcontext()
 
 
 @contextmanager

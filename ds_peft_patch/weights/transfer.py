@@ -2,58 +2,81 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ds_peft_patch.ranks import groups
 from ds_peft_patch.ranks.channel import Channel
+from ds_peft_patch.ranks.peers import Peers
 from ds_peft_patch.ranks.rounds import Route
-from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import partials, streams
-from ds_peft_patch.weights.buffers import Buffers
-from ds_peft_patch.weights.param import ShardedParam
-from ds_peft_patch.weights.remains import Keeper, Remains
+from ds_peft_patch.weights.retained import Keeper, RetainedShard
+from ds_peft_patch.weights.state import Weights
+from ds_peft_patch.weights.weight import Weight
 from ds_peft_patch.wrapping import T
 
 OWN_TRANSFER = 1 << 20  # bytes from which a weight is gathered straight into its own buffer
 BUNDLE = 1 << 23  # bytes of smaller weights that share one transfer
+_OWN_USES = 2  # of a storage that only its buffer uses: by that tensor, and by the storage's Python object
 
-Servable = ShardedParam | Remains
+Servable = Weight | RetainedShard
 _Bundle = list[tuple[Servable, Tensor]]  # weights that travel in one buffer, each with its padded shard
 
 
-def channel_of(weight: ShardedParam) -> Channel:
-    if channel := runtime.channels_by_group.get(weight.group):
+def channel_of(weight: Weight) -> Channel:
+    if channel := Peers.current.by_group.get(weight.group):
         return channel
     streams.start(weight.rank_device)
-    return groups.channel_for(weight.group, lambda channel: _ShardServer(channel, weight.rank_device))
+    return Peers.current.connect(weight.group, lambda channel: _ShardServer(channel, weight.rank_device))
 
 
-def by_channel(weights: Iterable[ShardedParam]) -> dict[Channel, list[ShardedParam]]:
-    grouped: dict[Channel, list[ShardedParam]] = {}
+def by_channel(weights: Iterable[Weight]) -> dict[Channel, list[Weight]]:
+    grouped: dict[Channel, list[Weight]] = {}
     for weight in weights:
         grouped.setdefault(channel_of(weight), []).append(weight)
     return grouped
 
 
-def serve_from_now_on(weight: ShardedParam) -> None:
+def serve_from_now_on(weight: Weight) -> None:
     """Open its channel if need be, for which all ranks must come, and keep its shard while they may read it."""
     server = channel_of(weight).server
     if isinstance(server, _ShardServer) and server.keeper:
         server.keeper.keep(weight)
 
 
-@contextlib.contextmanager
-def keeping_shards() -> Iterator[None]:
+def retain_all() -> None:
     """For the weights from before the plugin was last enabled, whose channels are still open."""
-    for weight in list(runtime.weights.values()):
-        if weight.group in runtime.channels_by_group:
+    for weight in list(Weights.current.by_id.values()):
+        if weight.group in Peers.current.by_group:
             serve_from_now_on(weight)
-    yield
+
+
+class Buffers:
+    """Memory for gathers. One block's serves the next, which on a CPU saves a page fault for every 4 kB."""
+
+    def __init__(self) -> None:
+        self._spare: dict[object, list[Tensor]] = {}
+
+    def take(self, like: Tensor, shape: tuple[int, int], device: torch.device) -> Tensor:
+        spare = self._spare.get((shape, like.dtype, device))
+        if not spare:  # The others are from another kind of block, and would only add to the peak.
+            self._spare.clear()
+        while spare:
+            buffer = spare.pop()
+            # Code may have kept a view of the weight that was in it.
+            if torch._C._storage_Use_Count(buffer.untyped_storage()._cdata) == _OWN_USES:
+                return buffer
+        with torch.inference_mode(False):  # A tensor made in inference mode cannot become a parameter's data.
+            return like.new_empty(shape, device=device)
+
+    def give(self, buffers: Iterable[Tensor]) -> None:
+        for buffer in buffers:
+            self._spare.setdefault((buffer.shape, buffer.dtype, buffer.device), []).append(buffer)
+
+    def clear(self) -> None:
+        self._spare.clear()
 
 
 class Gather:
@@ -85,8 +108,8 @@ class Gather:
             channel.transport.deliver(own, self._rows if self._receives else [], route.readers)
             return
         from_host = self._copy_shards(own)
-        if runtime.streams and own:
-            event = runtime.streams.note_read(from_host=from_host)
+        if Weights.current.streams and own:
+            event = Weights.current.streams.note_read(from_host=from_host)
             self._upload = event if from_host else None
         self._works = [work for rows in self._rows for work in fill_rows(rows, channel)]
 
@@ -142,7 +165,7 @@ def finish(works: Sequence[dist.Work], channel: Channel, device: torch.device) -
             work.wait()  # NCCL: orders the streams, and does not block the host.
 
 
-def broadcast(tensors: Sequence[Tensor], source: int, like: ShardedParam) -> None:
+def broadcast(tensors: Sequence[Tensor], source: int, like: Weight, what: str) -> None:
     """Overwrite ordinary tensors with those of rank `source` among the ranks that share `like`."""
     channel, device = channel_of(like), like.rank_device
     if channel.size == 1:
@@ -150,7 +173,8 @@ def broadcast(tensors: Sequence[Tensor], source: int, like: ShardedParam) -> Non
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         alike = [tensor.data for tensor in tensors if tensor.dtype == dtype]
         flat = torch.cat([tensor.reshape(-1).to(device) for tensor in alike])
-        finish([_broadcast(flat.view(torch.uint8), source, channel.group)], channel, device)
+        with channel.watched(what):
+            finish([_broadcast(flat.view(torch.uint8), source, channel.group)], channel, device)
         for tensor, part in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
             tensor.copy_(part.view(tensor.shape))
 
@@ -165,12 +189,12 @@ def _bundles(weights: Sequence[Servable], ranks: int) -> Iterator[_Bundle]:
         yield from batches((entry, size) for entry, size in by_dtype[dtype] if size < OWN_TRANSFER)
 
 
-def batches(sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
-    """Runs of weights of at most BUNDLE bytes, or of one weight."""
+def batches(sized: Iterable[tuple[T, int]], limit: int = 0) -> Iterator[list[T]]:
+    """Runs of items of at most `limit` bytes, by default BUNDLE, or of one item."""
     batch: list[T] = []
     total = 0
     for weight, size in sized:
-        if batch and total + size > BUNDLE:
+        if batch and total + size > (limit or BUNDLE):
             yield batch
             batch, total = [], 0
         batch.append(weight)
@@ -203,29 +227,33 @@ def _broadcast(tensor: Tensor, source: int, group: dist.ProcessGroup) -> dist.Wo
 class _ShardServer:
     def __init__(self, channel: Channel, device: torch.device) -> None:
         self._channel, self.prefers_group = channel, device.type != "cpu"
-        self.keeper = Keeper(channel.transport.board) if channel.transport else None
+        self.keeper = Keeper(channel.transport.gossip) if channel.transport else None
 
     def objection(self, ids: Sequence[int]) -> str:
         for key in ids:
-            if (weight := runtime.weights.get(key) or runtime.shards.get(key)) is None:
+            if (weight := self._find(key)) is None:
                 return "that model no longer exists"
-            if isinstance(weight, ShardedParam) and not weight.is_plain:
+            if isinstance(weight, Weight) and not weight.is_plain:
                 return f"the weights are {weight.format.value}"
             if len(weight.padded_shard) != weight.shard_numel:
                 return "the weights are offloaded by offload_states"
         return ""
 
     def prepare(self, ids: Sequence[int], route: Route | None) -> Gather:
-        return Gather(_find(ids), self._channel, route)
+        return Gather([weight for weight in map(self._find, ids) if weight], self._channel, route)
 
     def summarize(self, weight_id: int, statistic: str, entered: int | None) -> float:
-        (weight,) = _find([weight_id])
+        weight = self._find(weight_id)
+        assert weight
         if entered is None:
             return partials.of_shard(weight.shard, statistic)
         with streams.beside_compute(self._channel, entered):
             shard = weight.shard.cpu()
         return partials.of_shard(shard, statistic)
 
+    def stop(self) -> None:
+        if self.keeper:
+            self.keeper.shards.clear()
 
-def _find(ids: Sequence[int]) -> list[Servable]:
-    return [runtime.weights.get(key) or runtime.shards[key] for key in ids]
+    def _find(self, key: int) -> Servable | None:
+        return Weights.current.by_id.get(key) or (self.keeper.shards.get(key) if self.keeper else None)

@@ -3,54 +3,42 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import TypedDict
+from contextlib import ExitStack, contextmanager
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from ds_peft_patch import activity
 from ds_peft_patch.errors import PeerError, RankMismatchError, UnsupportedError, describe
 from ds_peft_patch.ranks.channel import Channel
-from ds_peft_patch.ranks.protocol import Writing, digest
+from ds_peft_patch.ranks.protocol import Writing
 from ds_peft_patch.ranks.rounds import Reply
-from ds_peft_patch.runtime import runtime
-from ds_peft_patch.weights import gather, streams, transfer
-from ds_peft_patch.weights.finding import sharded_among
-from ds_peft_patch.weights.param import ShardedParam
-from ds_peft_patch.wrapping import Call, T
+from ds_peft_patch.weights import gather, storing, streams, transfer
+from ds_peft_patch.weights.state import Weights, thread
+from ds_peft_patch.weights.weight import Hold, State, Weight
 
 _CHUNK = 1 << 16
+_STORING = frozenset((Hold.WRITE, Hold.MODIFIER))
 
 
-class _Outcome(TypedDict, total=False):
-    """What a rank tells the others at the end of an edit."""
-
-    failure: str
-    changes: list[int | None]  # for each weight its new fingerprint, if it has changed
-
-
-def unstored(weights: Iterable[ShardedParam]) -> list[ShardedParam]:
+def unstored(weights: Iterable[Weight]) -> list[Weight]:
     """Those whose changes no open context is going to store."""
-    return [weight for weight in weights if not weight.stored_by_context]
+    return [weight for weight in weights if _STORING.isdisjoint(weight.holds) or not weight.await_whole()]
 
 
-def agree(weights: Sequence[ShardedParam], what: str, *, optional: bool = False) -> bool:
+def agree(weights: Sequence[Weight], what: str, *, optional: bool = False) -> bool:
     """Wait until every rank is about to make this write. False if they are not and the write may do without them.
 
     It may inside the user's own gather, where one rank can merge and save its copy without the plugin too.
     """
-    optional = optional or all(weight.gathered_by_user for weight in weights)
+    optional = optional or all(weight.state is State.OPEN for weight in weights)
     return all(
         channel.write(what, ("write", what), [weight.id for weight in shared], optional=optional).agreed
         for channel, shared in transfer.by_channel(weights).items()
     )
 
 
-def refuse_quantized(weights: Iterable[ShardedParam], what: str) -> None:
+def refuse_quantized(weights: Iterable[Weight], what: str) -> None:
     if scheme := next(filter(None, (weight.quantization for weight in weights)), ""):
         raise UnsupportedError(
             f"{what} would change partitioned weights that are quantized ({scheme}).\n"
@@ -58,7 +46,7 @@ def refuse_quantized(weights: Iterable[ShardedParam], what: str) -> None:
         )
 
 
-def refuse_other_shape(values: Mapping[ShardedParam, Tensor], what: str) -> None:
+def refuse_other_shape(values: Mapping[Weight, Tensor], what: str) -> None:
     for weight, value in values.items():
         if value.shape != weight.shape:
             raise UnsupportedError(
@@ -68,81 +56,78 @@ def refuse_other_shape(values: Mapping[ShardedParam, Tensor], what: str) -> None
 
 
 @contextmanager
-def writing(weights: Sequence[ShardedParam], what: str, *, optional: bool = False) -> Iterator[bool]:
+def writing(weights: Sequence[Weight], what: str, *, optional: bool = False) -> Iterator[bool]:
     """A block that changes shards. Yields what `agree` says."""
     keep_pointer_writes(weights)
     with changing(weights):
         yield agree(weights, what, optional=optional)
 
 
-def changing(weights: Iterable[ShardedParam]) -> AbstractContextManager[None]:
+@contextmanager
+def changing(weights: Iterable[Weight], writer: Writing = Writing.OURS) -> Iterator[list[Channel]]:
     """Around the round that agrees on a write, and the write."""
-    return _changing(transfer.by_channel(weights), Writing.OURS)
+    with ExitStack() as stack:
+        for channel in (channels := list(transfer.by_channel(weights))):
+            stack.enter_context(channel.changing_shards(writer))
+        if channels:
+            stack.enter_context(streams.changing_shards())
+        yield channels
 
 
-def assign(values: Mapping[ShardedParam, Tensor], what: str, *, keep_precision: bool = False) -> None:
+def assign(values: Mapping[Weight, Tensor], what: str, *, keep_precision: bool = False) -> None:
     """Give weights new values, on every rank. Slices of different values would make no sense, so the first rank's win.
 
     Inside `GatheredParameters(modifier_rank=...)` one rank may do so alone, and the end of that context stores them.
     """
     refuse_quantized(values, what)
-    deferred = runtime.thread.deferred
-    for channel, weights in transfer.by_channel(values).items():
-        whole = [values[weight].detach().to(weight.device, weight.dtype) for weight in weights]
-        amount = digest([fingerprint(value) for value in whole])
-        with changing(weights):
-            reply = channel.write(what, "assign", [w.id for w in weights], amount=amount, optional=bool(deferred))
-            if len(set(reply.amounts)) > 1 and reply.agreed:
-                whole = [value.clone() for value in whole]
-                with channel.watched(what):
-                    transfer.broadcast(whole, 0, weights[0])
-            for weight, value in zip(weights, whole, strict=True):
-                if reply.agreed:
-                    weight.store(value, keep_precision=keep_precision)
-                else:
-                    deferred[-1].append(weight)
-                    weight.fill(value.clone(memory_format=torch.contiguous_format))
-                    weight.enter_context(stores=True)
+    whole = {weight: value.detach().to(weight.device, weight.dtype) for weight, value in values.items()}
+    changes = [fingerprint(value) for value in whole.values()]
+    if whole and not commit(whole, what, changes, optional=bool(thread.deferred), keep_precision=keep_precision):
+        for weight, value in whole.items():
+            thread.deferred[-1].append(weight)
+            weight.fill(value.clone(memory_format=torch.contiguous_format))
+            weight.hold(Hold.MODIFIER)
 
 
-def keep_changes(weights: Sequence[ShardedParam], what: str, *, suspect: bool = False) -> None:
-    """Store what has been written to the gathered copies, before they go. It communicates only if something has.
+def keep_changes(weights: Sequence[Weight], what: str, *, suspect: bool = False) -> None:
+    """Store what has been written to the whole copies, before they go. It communicates only if something has.
 
     `suspect`: take all to be written.
     """
-    written = [weight for weight in weights if (suspect or weight.written) and weight.is_gathered]
+    written = [weight for weight in weights if (suspect or weight.written) and weight.await_whole()]
     for weight in written:
         weight.written = False
     if not (written := [weight for weight in written if not weight.quantization]):
         return
-    refuse_other_shape({weight: weight.data for weight in written}, what)
+    refuse_other_shape(_copies(written), what)
     changes = [fingerprint(weight.data) if weight in written else None for weight in weights]
-    if _commit(weights, what, changes, optional=True):
+    if commit(_copies(weights), what, changes, optional=True):
         return
     # This rank is on its own. That does no harm if it has put everything back as it was.
     stored = dict(zip(written, gather.fetch(written, what), strict=True))
     if any(fingerprint(value) != fingerprint(weight.data) for weight, value in stored.items()):
         try:
-            _commit(weights, what, changes)
+            commit(_copies(weights), what, changes)
         except RankMismatchError:
             for weight, value in stored.items():
                 weight.data = value
             raise
 
 
-def keep_pointer_writes(weights: Iterable[ShardedParam]) -> None:
+def keep_pointer_writes(weights: Iterable[Weight]) -> None:
     """Store what compiled code has written through the pointers that it was given."""
-    for weight in [weight for weight in weights if weight in runtime.exposed] if runtime.exposed else ():
-        buffer, before = runtime.exposed[weight]
+    exposed = Weights.current.exposed
+    for weight in [weight for weight in weights if weight in exposed] if exposed else ():
+        buffer, before = exposed[weight]
         if (now := fingerprint(buffer)) != before:
-            del runtime.exposed[weight]
+            del exposed[weight]
             assign({weight: buffer}, "storing what was written through a weight's data_ptr()", keep_precision=True)
-            runtime.exposed[weight] = buffer, now
+            exposed[weight] = buffer, now
 
 
 @contextmanager
 def editing(
-    weights: Sequence[ShardedParam],
+    weights: Sequence[Weight],
     what: str,
     *,
     agreed: bool | None = None,
@@ -154,16 +139,16 @@ def editing(
 
     Where ranks change a weight differently, the lowest rank that changed it wins. `agreed` passes on an earlier
     `agree`. With `likely=False` the other ranks are needed only if something does change, and with `optional`
-    a rank that is on its own then keeps the change to its gathered copy. A block that `requantizes` renews the scales.
+    a rank that is on its own then keeps the change to its whole copy. A block that `requantizes` renews the scales.
     """
     weights = unstored(weights)
     if likely:
         refuse_quantized([] if requantizes else weights, what)
         agreed = agree(weights, what) if agreed is None else agreed
-    optional = optional or all(weight.gathered_by_user for weight in weights)
-    # With one rank DeepSpeed's gathered copy is the shard itself, so the block always gets a copy of its own.
-    originals = {weight: weight.data for weight in weights if weight.is_gathered}
-    with gather.held(weights, what, stores=True):
+    optional = optional or all(weight.state is State.OPEN for weight in weights)
+    # With one rank DeepSpeed's whole copy is the shard itself, so the block always gets a copy of its own.
+    originals = {weight: weight.data for weight in weights if weight.await_whole()}
+    with gather.held(weights, what, Hold.WRITE):
         for weight, original in originals.items():
             weight.data = original.clone()
         before = [fingerprint(weight.data) for weight in weights]
@@ -171,7 +156,7 @@ def editing(
         try:
             try:
                 yield
-                refuse_other_shape({weight: weight.data for weight in weights}, what)
+                refuse_other_shape(_copies(weights), what)
             except Exception as error:
                 if agreed and not isinstance(error, PeerError | RankMismatchError):
                     _compare(weights, what, {"failure": describe(error)})
@@ -181,29 +166,25 @@ def editing(
                 refuse_quantized(weights, what)
                 agreed = agree(weights, what, optional=optional)
             if agreed:
-                _commit(weights, what, [new if new != old else None for old, new in zip(before, after, strict=True)])
+                changes = [new if new != old else None for old, new in zip(before, after, strict=True)]
+                commit(_copies(weights), what, changes)
             kept = True
         finally:
             for weight, original in originals.items():
                 weight.data = original.copy_(weight.data) if kept and original.dtype == weight.dtype else original
 
 
-def by_deepspeed(call: Call[T], channels: Sequence[Channel], what: str) -> T:
-    """Run one of DeepSpeed's own writes."""
-    with _changing(channels, Writing.FOREIGN):
+@contextmanager
+def by_deepspeed(weights: Sequence[Weight], what: str) -> Iterator[None]:
+    """Around one of DeepSpeed's own writes to these weights."""
+    with changing(weights, Writing.FOREIGN) as channels:
         for channel in channels:
             channel.reduce(what, what)
-        return call()
-
-
-def partition_and_serve(call: Call[None], param: nn.Parameter) -> None:
-    """DeepSpeed partitions `param`. All ranks are here, so it is the moment to open their channel."""
-    runtime.trainer = threading.get_ident()
-    call()
-    activity.announce(dist.get_rank(), dist.get_world_size())
-    for weight in sharded_among([param]):
-        transfer.serve_from_now_on(weight)
-    streams.note_write()
+        try:
+            yield
+        finally:
+            for weight in weights:
+                weight.note_change()
 
 
 def fingerprint(tensor: Tensor) -> int:
@@ -221,19 +202,8 @@ def _odd_factors(device: torch.device) -> Tensor:
     return (torch.randint(1 << 62, (_CHUNK,), generator=generator, device="cpu") | 1).to(device)
 
 
-@contextmanager
-def _changing(channels: Iterable[Channel], writer: Writing) -> Iterator[None]:
-    with ExitStack() as stack:
-        for channel in (channels := list(channels)):
-            stack.enter_context(channel.changing_shards(writer))
-        if channels:
-            streams.await_reads()
-            stack.callback(streams.note_write)
-        yield
-
-
 def _compare(
-    weights: Sequence[ShardedParam], what: str, outcome: _Outcome, optional: bool = False
+    weights: Sequence[Weight], what: str, outcome: dict[str, object], optional: bool = False
 ) -> dict[Channel, Reply]:
     return {
         channel: channel.write(what, "commit", [weight.id for weight in shared], note=outcome, optional=optional)
@@ -241,21 +211,34 @@ def _compare(
     }
 
 
-def _commit(weights: Sequence[ShardedParam], what: str, changes: list[int | None], *, optional: bool = False) -> bool:
-    """Store the gathered copies that any rank has changed. False if that is `optional` and the others are elsewhere."""
-    with changing(weights):
-        replies = _compare(weights, what, {"changes": changes}, optional)
+def commit(
+    values: Mapping[Weight, Tensor],
+    what: str,
+    changes: Sequence[int | None],
+    *,
+    optional: bool = False,
+    keep_precision: bool = True,
+) -> bool:
+    """Store the whole values that any rank has changed. False if that is `optional` and the others are elsewhere.
+
+    `changes` has a fingerprint for each that this rank has changed. Where ranks differ, the lowest that has one wins.
+    """
+    with changing(values):
+        replies = _compare(list(values), what, {"changes": changes}, optional)
         if not all(reply.agreed for reply in replies.values()):
             return False
         for channel, reply in replies.items():
             channel.raise_if_any_failed(what, {rank: outcome.get("failure") for rank, outcome in reply.notes.items()})
-        for index, weight in enumerate(weights):
+        for index, (weight, value) in enumerate(values.items()):
             channel = transfer.channel_of(weight)
             results = {rank: outcome["changes"][index] for rank, outcome in replies[channel].notes.items()}
             changers = [rank for rank, result in results.items() if result is not None]
             if len(set(results.values())) > 1:
-                with channel.watched(what):
-                    transfer.broadcast([weight.data], changers[0], weight)
+                transfer.broadcast([value := value.clone()], changers[0], weight, what)
             if changers:
-                weight.store(weight.data, keep_precision=True)
+                storing.store(weight, value, keep_precision=keep_precision)
     return True
+
+
+def _copies(weights: Iterable[Weight]) -> dict[Weight, Tensor]:
+    return {weight: weight.data for weight in weights}

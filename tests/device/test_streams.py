@@ -10,13 +10,13 @@ import pytest
 import tiny
 import torch
 import torch.distributed as dist
-from engine.test_caught_errors import failing_backward
 from harness import await_file, same
+from step.test_caught_errors import failing_backward
 from torch import nn
 
 import ds_peft_patch
-from ds_peft_patch.runtime import runtime
-from ds_peft_patch.weights import streams, transfer
+from ds_peft_patch.weights import transfer
+from ds_peft_patch.weights.state import Weights
 from ds_peft_patch.wrapping import wrapped
 
 pytestmark = pytest.mark.gpu
@@ -38,7 +38,7 @@ def test_responder_launches_no_kernel_and_waits_for_no_collective(job, standin):
         same([model.weight.norm(), model.weight.max()], [plain.weight.norm(), plain.weight.max()])
     with standin.measure() as usage:
         dist.all_reduce(x)
-        streams.note_write()  # One that is queued behind the collective.
+        Weights.current.streams.note_write()  # One that is queued behind the collective.
         (job.folder / "queued").touch()
         torch.accelerator.synchronize()
     assert not usage.kernels
@@ -65,8 +65,8 @@ def test_responder_and_gathers_wait_for_an_earlier_write(job, write):
 @pytest.mark.zero3(world_size=1)
 def test_own_stream_is_none_of_deepspeeds(job):
     job.module_pair(lambda: nn.Linear(3, 3))
-    runtime.streams.add_deepspeeds(None, [taken := runtime.streams._own])
-    assert runtime.streams._own not in (taken, torch.accelerator.current_stream())
+    Weights.current.streams.add_deepspeeds(None, [taken := Weights.current.streams._own])
+    assert Weights.current.streams._own not in (taken, torch.accelerator.current_stream())
 
 
 @pytest.mark.zero3(world_size=2)

@@ -8,14 +8,10 @@ import ds_peft_patch
 import ds_peft_patch_launcher as launcher
 
 launcher.prepare()
-import transformers  # noqa: E402
-
-with warnings.catch_warnings(record=True) as warned:
-    warnings.simplefilter("always", ds_peft_patch.PatchWarning)
-    import peft
-
 import deepspeed  # noqa: E402
+import peft  # noqa: E402
 import torch  # noqa: E402
+import transformers  # noqa: E402
 from torch import nn  # noqa: E402
 
 CONFIG = {
@@ -44,7 +40,9 @@ def adapted():
 
 def train_and_save(folder):
     (plain, plain_optimizer), (model, optimizer) = adapted(), adapted()
-    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=CONFIG)[0]
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always", ds_peft_patch.PatchWarning)
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=CONFIG)[0]
     for _ in range(2):
         engine.backward(engine(engine.global_rank))  # Without lockstep, the two towers' shards would be mixed.
         engine.step()
@@ -59,9 +57,10 @@ def train_and_save(folder):
     if engine.global_rank == 0:
         model.save_pretrained(folder, state_dict=state)
         torch.testing.assert_close(torch.load(Path(folder, "adapter_model.bin")), peft.get_peft_model_state_dict(plain))
+    return [str(warning.message) for warning in warned if warning.category is ds_peft_patch.PatchWarning]
 
 
 outcome = launcher.run_forked(lambda: train_and_save(sys.argv[1]), 2, timeout=100)
 assert outcome.ok, outcome.report()
-print(*(f"WARNED {warning.message}" for warning in warned if warning.category is ds_peft_patch.PatchWarning), sep="\n")
+print(*(f"WARNED {warning}" for warning in outcome.ranks[0].value), sep="\n")
 print(*(f"STATUS {name} {status.state}" for name, status in ds_peft_patch.status().items()), sep="\n")

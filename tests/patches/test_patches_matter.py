@@ -8,14 +8,13 @@ from typing import NamedTuple
 import deepspeed
 import pytest
 import tiny
-from adapters import test_merge, test_tuners
 from architectures import test_architectures
-from engine import test_blocks, test_changes, test_launchers, test_lockstep
 from harness import Job
-from libraries import test_pretrained, test_trainer
-from runner import test_embedding, test_engineless
+from integrations import test_merge, test_pretrained, test_trainer, test_tuners
 from saving import test_saving
+from step import test_blocks, test_changes, test_embedding, test_engineless, test_launchers, test_lockstep
 from weights import test_gathered, test_loading
+from weights.tensor import test_autograd, test_reads, test_writes
 
 import ds_peft_patch
 import ds_peft_patch_launcher as launcher
@@ -59,7 +58,7 @@ WITNESSES = {
         test_pretrained.test_ranks_that_load_without_the_others_get_a_whole_model, [], "in _zero_init_param"
     ),
     "trainer_evaluate": Witness(test_trainer.test_evaluation_before_training, [], r"trainer\.train\(\)"),
-    "serve_peers": Witness(test_saving.test_one_rank_saves_a_merged_model, ["destroying the group"], "in exchange"),
+    "serve_peers": Witness(test_saving.test_one_rank_saves_a_merged_model, ["destroying the group"], "PeerError"),
     "true_weights": Witness(test_loading.test_cast_and_count, [], "assert 0 == 22496"),
     "load_state_dict": Witness(test_loading.test_load_state_dict, [], WHOLE),
     "dtype_cast": Witness(test_loading.test_cast_and_count, [], MOVED),
@@ -79,9 +78,12 @@ WITNESSES = {
     "diffusers_load": Witness(
         test_architectures.test_diffusers_loads_and_saves_partitioned, [{}], "meta tensor|_ds_zero_init_dtype"
     ),
+    "diffusers_ema": Witness(test_writes.test_moving_averages_of_diffusers_and_torch, [], "name 'deepspeed' is not"),
+    "safetensors_save": Witness(test_reads.test_safetensors_holds_no_whole_weight_afterwards, [], "assert not"),
+    "torch_compile": Witness(test_autograd.test_compiled_engine_and_compiled_function, [], "_dynamo"),
     "single_rank": Witness(test_launchers.test_trainer_without_a_launcher, [], "No module named 'mpi4py'"),
 }
-HANGS = {"generate", "from_pretrained", "serve_peers"}
+HANGS = {"generate", "from_pretrained"}
 RETIRED = {"num_parameters", "easyanimate"}  # true_weights does their work
 NEEDED_HERE = {
     "gather_wait": tiny.older(deepspeed, "0.17"),

@@ -3,6 +3,8 @@
 import functools
 import importlib
 import inspect
+import re
+from pathlib import Path
 
 import deepspeed
 import pytest
@@ -13,66 +15,55 @@ import ds_peft_patch
 
 pytestmark = pytest.mark.versions
 ZERO = "deepspeed.runtime.zero"
-# "module:dotted.name", and the file of ours that uses it
+SOURCE = "\n".join(path.read_text() for path in Path(ds_peft_patch.__file__).parents[1].glob("ds_peft_patch*/**/*.py"))
+# By module, dotted names. The targets of patches are not here, as status() checks those. Nor are the names that the
+# source spells out from `torch.` on, which are read from there.
 NAMES = {
-    "torch:_C._current_graph_task_id": "weights/gather.py",
-    "torch:_C._autograd._push_saved_tensors_default_hooks": "runner/backward.py",
-    "torch:_C._storage_address": "runner/backward.py",
-    "torch:_C._storage_Use_Count": "weights/buffers.py",
-    "torch:autograd.Variable._execution_engine.queue_callback": "runner/backward.py",
-    "torch:_C._autograd._saved_tensors_hooks_is_enabled": "runner/backward.py",
-    "torch:UntypedStorage._cdata": "weights/param.py",
-    "torch:Tensor._version": "runner/backward.py",
-    "torch:nn.Module._call_impl": "runner/forward.py",
-    "torch:library._scoped_library": "tensors/rebinding.py",
-    "torch:ops.aten._has_compatible_shallow_copy_type": "tensors/rebinding.py",
-    "torch.utils._python_dispatch:TorchDispatchMode": "weights/gather.py",
-    "torch.utils._pytree:tree_map": "weights/gather.py",
-    "torch.distributed:distributed_c10d._get_default_store": "ranks/rendezvous.py",
-    "torch.distributed:distributed_c10d._world.pg_group_ranks": "ranks/counter.py",
-    "torch.distributed:distributed_c10d._new_group_with_tag": "ranks/collectives.py",
-    "torch.distributed:ProcessGroupGloo._get_sequence_number_for_group": "ranks/counter.py",
-    "torch.distributed:ProcessGroup._allgather_base": "weights/transfer.py",
-    "deepspeed.comm.torch:build_shm_op": "ds_peft_patch_launcher",
-    f"{ZERO}.partition_parameters:Init._convert_to_deepspeed_param": "weights/param.py",
-    f"{ZERO}.partition_parameters:Init.param_id": "engine/lifecycle.py",
-    f"{ZERO}.partition_parameters:top_level_context": "weights/construction.py",
-    f"{ZERO}.partition_parameters:Init.patch_init_and_builtins": "weights/construction.py",
-    f"{ZERO}.partition_parameters:Init.unpatch_init_and_builtins": "weights/construction.py",
-    f"{ZERO}.partition_parameters:Init._convert_to_zero_parameters": "weights/construction.py",
-    f"{ZERO}.parameter_offload:_init_external_params": "engine/hooks.py",
-    f"{ZERO}.parameter_offload:_inject_parameters": "engine/hooks.py",
-    f"{ZERO}.parameter_offload:ZeROOrderedDict": "engine/hooks.py",
-    f"{ZERO}.parameter_offload:FWD_MODULE_STACK": "engine/failures.py",
-    f"{ZERO}.partitioned_param_coordinator:PartitionedParameterCoordinator._invalidate_trace": "engine/hooks.py",
-    **{
-        f"peft.tuners.tuners_utils:BaseTuner.{method}": "patches/peft.py"
-        for method in ("_create_and_replace", "_pre_injection_hook", "_prepare_model", "_cast_adapter_dtype")
-    },
-    "peft.tuners.tuners_utils:BaseTuner._check_target_module_exists": "adapters/create.py",
-    "peft.tuners.tuners_utils:check_adapters_to_merge": "adapters/merge.py",
-    "transformers.modeling_utils:PreTrainedModel._hf_peft_config_loaded": "libraries/transformers.py",
-    "transformers.modeling_utils:PreTrainedModel._no_split_modules": "runner/forward.py",
-    "diffusers:ModelMixin._keep_in_fp32_modules": "libraries/diffusers.py",
+    "torch": """UntypedStorage._cdata Tensor._version Tensor._backward_hooks Tensor._make_subclass nn.Module._call_impl
+        Tensor._make_wrapper_subclass _C._autograd._push_saved_tensors_default_hooks""",
+    "torch.utils._pytree": "tree_leaves",
+    "torch.distributed": """distributed_c10d._get_default_store distributed_c10d._world.pg_group_ranks
+        ProcessGroupGloo._get_sequence_number_for_group ProcessGroup._allgather_base ProcessGroup._get_backend
+        ProcessGroup._device_types""",
+    "deepspeed.comm.torch": "build_shm_op",
+    f"{ZERO}.partition_parameters": """Init._convert_to_deepspeed_param Init._convert_to_zero_parameters Init.param_id
+        top_level_context Init.patch_init_and_builtins Init.unpatch_init_and_builtins""",
+    f"{ZERO}.parameter_offload": "_init_external_params _inject_parameters ZeROOrderedDict FWD_MODULE_STACK",
+    f"{ZERO}.partitioned_param_coordinator": "PartitionedParameterCoordinator._invalidate_trace",
+    "peft.tuners.tuners_utils": """BaseTuner._check_target_module_exists BaseTuner._unload_and_optionally_merge
+        check_adapters_to_merge onload_layer""",
+    "transformers.modeling_utils": "PreTrainedModel._hf_peft_config_loaded PreTrainedModel._no_split_modules",
+    "transformers.integrations.deepspeed": "_hf_deepspeed_config_weak_ref",
+    "huggingface_hub.serialization._base": "parse_size_to_int",
+    "diffusers": "ModelMixin._keep_in_fp32_modules",
 }
 if not tiny.older(deepspeed, "0.20"):  # Their absence is taken for an older release.
-    NAMES["deepspeed:DeepSpeedEngine._backward_post_hook"] = "engine/gradients.py"
-    NAMES[f"{ZERO}.stage3:DeepSpeedZeroOptimizer_Stage3._fill_missing_grad_partitions"] = "engine/gradients.py"
-if not tiny.OLD_STACK:
-    NAMES |= {
-        "peft.utils.save_and_load:_filter_state_dict_for_adapter_name": "adapters/state.py",
-        "peft.tuners.trainable_tokens.layer:TrainableTokensLayer._collect_token_weights": "patches/peft.py",
-        "transformers.modeling_utils:revert_weight_conversion": "cli/layouts.py",
-    }
+    NAMES["deepspeed"] = "DeepSpeedEngine._backward_post_hook DeepSpeedEngine._backward_prologue"
+    NAMES[f"{ZERO}.stage3"] = "DeepSpeedZeroOptimizer_Stage3._fill_missing_grad_partitions"
+if tiny.OLD_STACK:
+    NAMES["peft.tuners.tuners_utils"] = "BaseTuner._check_target_module_exists check_adapters_to_merge onload_layer"
+else:
+    NAMES["peft.utils.save_and_load"] = "_filter_state_dict_for_adapter_name"
+    NAMES["peft.tuners.trainable_tokens.layer"] = "TrainableTokensLayer._collect_token_weights"
+    NAMES["transformers.modeling_utils"] += " revert_weight_conversion"
+LISTED = [(module, path) for module, paths in NAMES.items() for path in paths.split()]
+SPELLED_OUT = {("torch", path) for path in re.findall(r"(?<![\w\".])torch\.((?:\w+\.)*_[^_\W]\w*(?:\.\w+)*)", SOURCE)}
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_name_exists(name):
-    module, path = name.split(":")
-    try:
-        functools.reduce(getattr, path.split("."), importlib.import_module(module))
-    except (ImportError, AttributeError) as error:
-        pytest.fail(f"{name} has moved, and {NAMES[name]} relies on it: {error}")
+def test_each_listed_name_is_used():
+    words = [path.rpartition(".")[2] for _, path in LISTED]
+    assert not [word for word in words if word.removeprefix("_push") not in SOURCE]
+
+
+def test_each_name_exists():
+    moved = []
+    for module, path in [*LISTED, *sorted(SPELLED_OUT)]:
+        try:
+            functools.reduce(getattr, path.split("."), importlib.import_module(module))
+        except (ImportError, AttributeError):
+            moved.append(f"{module}:{path}")
+    assert len(SPELLED_OUT) > 15
+    assert not moved
 
 
 def test_every_patch_finds_its_target():
@@ -97,6 +88,7 @@ def test_attributes_of_live_objects(job):
         (optimizer, "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"),
         (optimizer.parameter_offload, "module param_coordinator forward_hooks backward_hooks"),
         (optimizer.parameter_offload, "_max_available_parameters_in_numel _max_reuse_distance_in_numel"),
+        (optimizer.parameter_offload, "_DeepSpeedZeRoOffload__allgather_stream"),
         (coordinator, "_PartitionedParameterCoordinator__prefetch_bucket_sz"),
         (coordinator, "_PartitionedParameterCoordinator__max_reuse_dist_in_numel"),
         (engine, "param_names dp_world_size sequence_parallel_size has_moe_layers"),
@@ -107,7 +99,7 @@ def test_attributes_of_live_objects(job):
     moved = [f"{type(owner).__name__}.{n}" for owner, names in expected for n in names.split() if not hasattr(owner, n)]
     assert not moved
     assert "self" in inspect.getclosurevars(param.convert_to_zero_parameters).nonlocals, (
-        "weights/param.py finds Init there"
+        "weights/shards.py finds Init there"
     )
     count = torch.distributed.group.WORLD._get_backend(torch.device(tiny.device()))._get_sequence_number_for_group
     before = count()

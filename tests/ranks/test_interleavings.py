@@ -73,7 +73,7 @@ def possible_posts(rank, ranks):
         tag = list(REQUESTS).index(line) + 1
         yield Post(kind, tag, order=tag, size=int(kind == Kind.READ), entered=len(rank.entered), waited=waited)
     if rank.read_from is not None:
-        yield Post(Kind.READ, 1, order=1, size=1, entered=rank.read_from, aside=1)
+        yield Post(Kind.READ, 1, order=1, size=1, entered=rank.read_from, background=1)
 
 
 def after_round(ranks, requests):
@@ -82,17 +82,17 @@ def after_round(ranks, requests):
     posts = [member.post(request) for member, request in zip(members, requests, strict=True)]
     decision, result = protocol.decide(posts), []
     for index, (rank, member, post) in enumerate(zip(ranks, members, posts, strict=True)):
-        _, writes, together = REQUESTS[rank.todo[0]] if post.kind != Kind.ABSENT and not post.aside else (0, 0, ())
+        _, writes, together = REQUESTS[rank.todo[0]] if post.kind != Kind.ABSENT and not post.background else (0, 0, ())
         verdict = decision.verdicts[index]
         if not member.advance(posts, decision, index, writes, 0):
-            result.append(rank._replace(asking=rank.asking or not (post.aside or post.kind == Kind.ABSENT)))
+            result.append(rank._replace(asking=rank.asking or not (post.background or post.kind == Kind.ABSENT)))
             continue
         if post.kind == Kind.READ:
             assert verdict is not Verdict.FAIL
             seen = {other.version for other in ranks}
-            assert seen == {rank.pinned if post.aside else rank.version}, "a read mixes steps"
+            assert seen == {rank.pinned if post.background else rank.version}, "a read mixes steps"
             assert not seen.pop() % 2, "a read of a half-written step"
-        if post.aside:
+        if post.background:
             rank = rank._replace(
                 unread=rank.unread - 1, read_from=None, pinned=rank.pinned if rank.unread > 1 else None
             )

@@ -16,9 +16,9 @@ from torch import nn
 import ds_peft_patch
 from ds_peft_patch.ranks import links, rendezvous
 from ds_peft_patch.ranks.counter import CollectiveCounter
+from ds_peft_patch.ranks.peers import Peers
 from ds_peft_patch.ranks.protocol import Kind
 from ds_peft_patch.ranks.transport import Transport
-from ds_peft_patch.runtime import runtime
 from ds_peft_patch.weights import transfer
 
 
@@ -114,9 +114,9 @@ def test_collectives_are_counted_on_a_group_with_a_backend_for_each_device(job):
 @pytest.mark.zero3(world_size=2)
 def test_only_a_blocking_collective_serves_first(job):
     job.module_pair(lambda: nn.Linear(3, 3))
-    (channel,) = runtime.channels.values()
+    (channel,) = Peers.current.channels.values()
     channel.in_lockstep, x = True, tiny.noise(1)
-    with mock.patch.object(channel, "_ask", wraps=channel._ask) as ask:
+    with mock.patch.object(channel, "ask", wraps=channel.ask) as ask:
         dist.all_reduce(x, async_op=True).wait()
         assert not ask.called
         dist.all_reduce(x)

@@ -58,10 +58,12 @@ def test_thread_that_reads_a_state_dict_across_a_step_is_refused(job):
     half_read, stepped, outcome = threading.Event(), threading.Event(), []
 
     def read():
-        first, second = list(model.state_dict().values())[:2]
+        state = model.state_dict()
+        first, second = [value for key, value in state.items() if "lora_" in key][:2]
         copy.deepcopy(first)
         half_read.set()
         stepped.wait()
+        next(iter(state.values())).clone()  # It is frozen.
         with pytest.raises(ds_peft_patch.UnsupportedError, match="mix two steps") as raised:
             second.clone()
         outcome.append(raised)

@@ -1,0 +1,1 @@
+"""Faults of DeepSpeed itself, one file each."""

@@ -1,0 +1,1 @@
+"""transformers, and the accelerate set-up under its Trainer."""

@@ -1,0 +1,189 @@
+"""Partitioned modules that no engine has hooked. Such a module is *adopted*.
+
+Outside the blocks, each module is a block of its own weights. A weight that is read from elsewhere, as parents read
+their children's, joins the innermost block. Both ways into a module are taken over: PEFT calls `forward` directly, and
+kernel libraries replace it.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ds_peft_patch.ranks.threads import in_backward, is_background_thread
+from ds_peft_patch.step import hooks, large_linear, saved
+from ds_peft_patch.step.blocks import Block, find_blocks
+from ds_peft_patch.step.calls import Method, Route
+from ds_peft_patch.step.fetcher import Fetcher
+from ds_peft_patch.step.runner import Frame, Runner, is_running
+from ds_peft_patch.step.state import Models, engine_of, thread
+from ds_peft_patch.weights import State, Weight, first_weight, modules_under, transfer, weight_of, weights_among
+from ds_peft_patch.weights.tensor import pointers
+
+
+class EnginelessRunner(Runner):
+    def __init__(self) -> None:
+        super().__init__(Fetcher())
+        self.adopted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+    def call(self, method: Method, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        with ExitStack() as stack:
+            if not any(frame.runner is self for frame in thread.frames):
+                pointers.expire()
+                stack.callback(thread.layout.clear)
+                if not in_backward() and not is_background_thread():
+                    self.fetcher.finish()  # A backward that failed has not.
+                    stack.callback(self.fetcher.finish)
+            return self.run(self._block_of(module), lambda: method(module, *args, **kwargs))
+
+    def hold(self, frame: Frame, weights: list[Weight], fetched_as: Block | None = None) -> None:
+        if not all(weight.await_whole() for weight in weights):
+            transfer.channel_of(weights[0]).peers_may_read = True
+        super().hold(frame, weights, fetched_as)
+        for weight in weights if torch.is_grad_enabled() else ():
+            weight.refuse_gradients(frame.block.name)
+
+    def read_in_backward(self, block: Block, weight: Weight) -> Tensor:
+        value = self.fetcher.get(block).get(weight.id) if in_backward() and weight.state is State.RELEASED else None
+        return saved.read_alone(weight) if value is None else value
+
+    def _block_of(self, module: nn.Module) -> Block:
+        """Nothing reports changes to such a model, so its blocks are looked for whenever it is called."""
+        if (known := _known_block(module)) and in_backward():  # A checkpoint may run only a part of it again.
+            return known
+        if module not in thread.layout:
+            thread.layout.update(dict.fromkeys(modules_under([module])))
+            if weight := first_weight(module):
+                thread.layout.update(find_blocks(module, weight.budget, is_adopted, _needed_whole, _known_block))
+        if not (block := thread.layout[module]):
+            in_pieces = large_linear.weight_in_pieces(module)
+            if in_pieces and not is_background_thread():
+                self.fetcher.leave()
+            block = Block.of([module], [] if in_pieces else weights_among(_needed_whole(module)), known)
+        for part in filter(is_adopted, block.modules) if block is not known else ():
+            part._parameters.block = block
+        return block
+
+
+class GatheringParameters(dict[str, "nn.Parameter | None"]):
+    """An adopted module's `_parameters`."""
+
+    block: Block | None = None  # with which they were last gathered
+
+    def __getitem__(self, name: str) -> nn.Parameter | None:
+        param = super().__getitem__(name)
+        if torch.compiler.is_compiling() or not (weight := weight_of(param)):
+            return param
+        if frames := thread.frames:
+            if weight not in frames[-1].weights and (runner := Models.current.runner):
+                runner.hold(frames[-1], [weight])
+        elif in_backward() and not weight.await_whole():
+            return saved.for_recomputation(weight)
+        return param
+
+    def __reduce__(self) -> tuple[object, ...]:  # Copies and pickles are plain; one that is partitioned is adopted.
+        return dict, (), None, None, iter(self.items())
+
+
+def is_adopted(module: nn.Module) -> bool:
+    return type(vars(module).get("_parameters")) is GatheringParameters
+
+
+def adopt(module: nn.Module) -> None:
+    """Unless it is an engine's."""
+    if "_forward_pre_hooks" in vars(module) and not hooks.is_hooked(module) and not engine_of(module):
+        _take_over(module)
+
+
+def adopt_tree(root: nn.Module) -> None:
+    for module in filter(first_weight, root.modules()):
+        adopt(module)
+
+
+def adopt_if_partitioned(module: nn.Module) -> None:
+    """For a module whose children have been seen to already."""
+    children = (child for child in module._modules.values() if child is not None)
+    if weights_among(module._parameters.values()) or any(map(is_adopted, children)):
+        adopt(module)
+
+
+def restore(module: nn.Module) -> None:
+    """Undo `adopt`."""
+    if is_adopted(module):
+        vars(module)["_parameters"] = dict(module._parameters.items())
+    _ROUTE.detach(module)
+    forward = vars(module).get("forward")
+    # By its globals: functools.wraps gives a forward the module and the name of the one that it wraps.
+    ours = isinstance(forward, MethodType) and getattr(forward.__func__, "__globals__", None) is globals()
+    if ours and vars(module)["forward"].__self__ is module:
+        del vars(module)["forward"]
+
+
+@contextmanager
+def bypassing_engine(root: nn.Module) -> Iterator[None]:
+    """Run `root` without its engine. The engine's trace and gathered set stay the same as on the other ranks."""
+    with ExitStack() as stack:
+        for module in filter(hooks.is_hooked, root.modules()):
+            state, stripped = vars(module), hooks.stripped(vars(module))
+            stack.callback(state.update, {name: state[name] for name in stripped})
+            state.update(stripped)
+            stack.callback(restore, module)
+            _take_over(module)
+        yield
+
+
+def _take_over(module: nn.Module) -> None:
+    if (runner := Models.current.runner) and not is_adopted(module):
+        vars(module)["_parameters"] = GatheringParameters(module._parameters.items())
+        runner.adopted.add(module)
+        _ROUTE.attach(module)
+        if forward := _routed_forward(module.__class__):  # Containers have none.
+            vars(module).setdefault("forward", MethodType(forward, module))
+
+
+@functools.cache
+def _routed_forward(cls: type[nn.Module]) -> Method | None:
+    declared = next(vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
+    if declared is nn.Module.forward or not callable(declared) or isinstance(declared, staticmethod):
+        return None
+
+    @functools.wraps(declared)  # Trainer and generate read the signature.
+    def forward(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+        method = large_linear.forward if declared is nn.Linear.forward else type(module).forward
+        return _call(method, module, args, kwargs)
+
+    forward.__name__ = "forward"  # A bound method is pickled by this name.
+    return forward
+
+
+def _call(method: Method, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(_call)(method, module, args, kwargs)
+    if not is_adopted(module) or not (runner := Models.current.runner):
+        return method(module, *args, **kwargs)
+    if not is_running(module):
+        return runner.call(method, module, args, kwargs)
+    with saved.by_reference():  # A checkpoint may have begun since, and will run this in a frame of its own.
+        return method(module, *args, **kwargs)
+
+
+_ROUTE = Route(_call)
+
+
+def _known_block(module: nn.Module) -> Block | None:
+    return module._parameters.block
+
+
+def _needed_whole(module: nn.Module) -> list[nn.Parameter | None]:
+    """All but a table, of which a lookup needs only some rows."""
+    if not is_adopted(module):
+        return []
+    is_table = isinstance(module, nn.Embedding)
+    return [param for name, param in module._parameters.items() if not (is_table and name == "weight")]

@@ -1,0 +1,151 @@
+"""Gathering a block's weights at once, and the next block's while this one computes.
+
+The values are kept apart from the parameters, so nothing else sees a block that is on its way or kept for backward.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from ds_peft_patch.activity import label
+from ds_peft_patch.ranks.threads import in_backward
+from ds_peft_patch.step import saved
+from ds_peft_patch.step.blocks import Block
+from ds_peft_patch.weights import State, gather, streams, transfer
+
+
+class _Copy:
+    """The values of one block's weights, by id. Those in `pending` are on their way."""
+
+    def __init__(self, block: Block) -> None:
+        self.block, self.version = block, block.version
+        self.values: dict[int, Tensor] = {}
+        self.buffers: list[Tensor] = []
+        self.pending: transfer.Gather | None = None
+
+
+class Fetcher:
+    """It holds the block in use and the next, and as many earlier ones as fit into `room` elements beside them."""
+
+    def __init__(
+        self, may_diverge: Callable[[], bool] = lambda: True, stream: torch.Stream | None = None, patient: bool = False
+    ) -> None:
+        """Unless ranks `may_diverge`, they must make the same calls here. `stream` is the one to gather on."""
+        self.room = 0
+        self._may_diverge, self._stream, self._patient = may_diverge, stream, patient
+        self._copies: dict[Block, _Copy] = {}  # the least recently used first
+        self._ahead: _Copy | None = None
+        self._last: tuple[Block, bool] | None = None  # the block in use, and whether that is in backward
+        self._spare = transfer.Buffers()
+        self._awaits_end = False
+
+    def get(self, block: Block) -> Mapping[int, Tensor]:
+        """Values for at least those of the block's weights that are released."""
+        backwards = in_backward()
+        if backwards and not self._awaits_end:
+            self._awaits_end = True
+            saved.at_end(self.finish)
+        if self._last == (block, backwards) and block in self._copies:
+            return self._arrived(self._take(block))
+        if self._last and self._last[1] == backwards:
+            self._last[0].observe(backwards, block)
+        self._last, successor = (block, backwards), block.successor(backwards)
+        copy = self._take(block)
+        self._drop_ahead()
+        ahead = self._take(successor) if successor else None
+        self._trim(self.room - block.numel - max(block.numel, successor.numel if successor else 0))
+        values = self._arrived(copy)
+        if ahead:
+            self._request(ahead)
+            self._ahead = ahead
+        self._spare.clear()
+        return values
+
+    def leave(self) -> None:
+        """After a block's forward. If no other is expected, what comes next may need the memory."""
+        if not self._ahead:
+            self._trim(self.room)
+            self._spare.clear()
+
+    def finish(self, *, keep: bool = False) -> None:
+        """At the end of a forward or a backward."""
+        if self._last:
+            self._last[0].observe(self._last[1], None)
+        self._last, self._awaits_end = None, False
+        self._drop_ahead()
+        self._trim(self.room if keep else 0)
+        self._spare.clear()
+
+    def _take(self, block: Block) -> _Copy:
+        """Out of where it is kept. It is empty if the block has not been gathered, or has been written to since."""
+        if self._ahead and self._ahead.block is block:
+            if self._ahead.version == block.version:
+                copy, self._ahead = self._ahead, None
+                return copy
+            self._drop_ahead()
+        kept = self._copies.pop(block, None)
+        return kept if kept and kept.version == block.version else _Copy(block)
+
+    def _arrived(self, copy: _Copy) -> Mapping[int, Tensor]:
+        self._land(copy)
+        self._request(copy)
+        self._land(copy)
+        self._copies[copy.block] = copy
+        return copy.values
+
+    def _request(self, copy: _Copy) -> None:
+        block, channel = copy.block, copy.block.channel
+        assert channel
+        missing = [
+            weight for weight in block.weights if weight.id not in copy.values and weight.state is State.RELEASED
+        ]
+        if not missing:
+            return
+        if channel.size == 1 and all(weight.padded_shard.device == weight.device for weight in missing):
+            with torch.inference_mode(False):
+                copy.values |= {weight.id: weight.shard.view(weight.shape) for weight in missing}
+            return
+        pending = transfer.Gather(missing, channel, spare=self._spare)
+        if self._may_diverge() and not channel.is_agreed:
+            reply = gather.request(channel, missing, block.what, "read", patient=self._patient)
+            if not reply.agreed:
+                del pending
+                values = gather.fetch(missing, block.what, reply.values)
+                copy.values |= {weight.id: value for weight, value in zip(missing, values, strict=True)}
+                return
+        # The buffers were last used by the compute stream, and the shards were written by it.
+        with label("gather_block"), channel.agreed(), streams.branching(self._stream):
+            pending.start()
+        copy.pending = pending
+
+    def _land(self, copy: _Copy) -> None:
+        if (pending := copy.pending) and (channel := copy.block.channel):
+            copy.pending = None
+            streams.join(self._stream)
+            with label("await_block"), channel.watched(copy.block.what):
+                copy.values |= pending.values()
+            copy.buffers += pending.buffers
+            for weight in copy.block.weights:
+                if weight.parked_from and weight.id in copy.values:
+                    with torch.inference_mode(False):
+                        copy.values[weight.id], copy.buffers = copy.values[weight.id].cpu(), []
+
+    def _drop_ahead(self) -> None:
+        """Without waiting for its transfer, which a rank that has failed may never join."""
+        if ahead := self._ahead:
+            self._ahead = None
+            if ahead.pending:
+                streams.join(self._stream)
+            else:
+                self._copies[ahead.block] = ahead
+
+    def _trim(self, room: int) -> None:
+        held = sum(block.numel for block in self._copies)
+        while self._copies and held > room:
+            copy = self._copies.pop(next(iter(self._copies)))
+            held -= copy.block.numel
+            copy.values.clear()
+            self._spare.give(copy.buffers)

@@ -1,0 +1,125 @@
+"""The hooks and marks that DeepSpeed puts on a module: recognizing them, adding them and taking them off."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from ds_peft_patch.upstream import Offload
+from ds_peft_patch.weights import Weight, modules_under
+from ds_peft_patch.wrapping import replaced
+
+ModuleState = dict[str, Any]  # a module's __dict__
+
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
+_GLOBAL_HOOKS = [vars(nn.modules.module)[f"_global{table}"] for table in (*_HOOK_TABLES, "_backward_pre_hooks")]
+_HOOK_SOURCES = ("deepspeed.runtime.zero.", "deepspeed.runtime.engine", "deepspeed.utils.nvtx")
+# What an engine leaves on a module, even after destroy(). The two functions close over that module and that engine.
+_MARKS = (
+    "ds_id", "pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt", "ds_grads_remaining", "_external_params",
+    "ds_external_parameters", "all_parameters", "ds_recompute_parameters", "ds_inflight_param_registry",
+    "_original_parameters", "_call_impl",
+)  # fmt: skip
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return any(map(_is_engine_hook, module._forward_pre_hooks.values()))
+
+
+def id_of(module: nn.Module) -> int:
+    """The first releases of 0.16 call it `id`."""
+    return vars(module).get("ds_id", vars(module).get("id", 0))
+
+
+def ids_of(offload: Offload, known: set[int]) -> set[int]:
+    """Of the hooks by which DeepSpeed gathers. TRL takes them off to generate, and then has new ones made."""
+    if not offload.forward_hooks or offload.forward_hooks[-1].id in known:
+        return known
+    return {handle.id for handle in (*offload.forward_hooks, *offload.backward_hooks)}
+
+
+def call_without(ids: set[int], module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    """Call `module` with all its hooks but these."""
+    before, after = module._forward_pre_hooks, module._forward_hooks
+    others = module._backward_hooks or module._backward_pre_hooks or any(_GLOBAL_HOOKS)
+    if not others and ids.issuperset(before) and ids.issuperset(after):
+        return module.forward(*args, **kwargs)
+    silenced = [(table, key, table[key]) for table in (before, after) for key in ids.intersection(table)]
+    for table, key, _ in silenced:
+        table[key] = _nothing
+    try:
+        return type(module)._call_impl(module, *args, **kwargs)
+    finally:
+        for table, key, hook in silenced:
+            if key in table:
+                table[key] = hook
+
+
+def add(offload: Offload, modules: Sequence[nn.Module]) -> None:
+    """Hook modules that were added to the engine's model after it started."""
+    from deepspeed.runtime.zero import parameter_offload
+
+    # The first releases of 0.16 have another name.
+    register = getattr(offload, "_register_deepspeed_module", None) or offload._register_hooks_recursively
+    count = [max(map(id_of, offload.module.modules()))]
+    for module in modules:
+        count[0] += 1
+        # DeepSpeed recurses, and a child may have its hooks already.
+        with replaced(module, "children", list), replaced(module, "modules", [module].copy):
+            parameter_offload._init_external_params(module)
+            parameter_offload._inject_parameters(module, parameter_offload.ZeROOrderedDict)
+            register(module, count=count)
+
+
+def remove(module: nn.Module) -> None:
+    vars(module).update(stripped(vars(module)))
+    for mark in _MARKS:
+        vars(module).pop(mark, None)
+
+
+def fetch_with(module: nn.Module, weights: Sequence[Weight]) -> None:
+    """Have the engine fetch `weights` for the backward of `module`. It cannot see a read of what is held already."""
+    if is_hooked(module):
+        module._external_params.update({id(weight.param): weight.param for weight in weights})
+
+
+@contextmanager
+def gathering_on_access(model: nn.Module) -> Iterator[None]:
+    """DeepSpeed gathers what a parent reads from a child only under a flag, which a direct call leaves unset."""
+    unset = not getattr(model._parameters, "_in_forward", True)
+    tables = [part._parameters for part in modules_under([model])] if unset else []
+    tables = [table for table in tables if hasattr(table, "_in_forward")]
+    for table in tables:
+        table._in_forward = True
+    try:
+        yield
+    finally:
+        for table in tables:
+            table._in_forward = False
+
+
+def without_engine(state: ModuleState) -> ModuleState:
+    """The state for a copy of a module, which would otherwise report to the original's engine."""
+    if "pre_bwd_fn" not in state and not any(map(_is_engine_hook, state.get("_forward_pre_hooks", {}).values())):
+        return state
+    return {name: value for name, value in (state | stripped(state)).items() if name not in _MARKS}
+
+
+def stripped(state: ModuleState) -> ModuleState:
+    """The tables of hooks and of parameters, as they would be without an engine."""
+    tables = {
+        table: type(state[table])((key, hook) for key, hook in state[table].items() if not _is_engine_hook(hook))
+        for table in _HOOK_TABLES
+    }
+    return tables | {"_parameters": dict(state["_parameters"].items())}
+
+
+def _nothing(*_: object) -> None:
+    return None
+
+
+def _is_engine_hook(hook: object) -> bool:
+    return hook is _nothing or (getattr(hook, "__module__", None) or "").startswith(_HOOK_SOURCES)

@@ -1,0 +1,114 @@
+"""An engine's training step when ranks may run different modules. `gradients` holds the reductions' own logic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ds_peft_patch import activity, settings
+from ds_peft_patch.architectures.uniformity import is_uniform
+from ds_peft_patch.errors import warn_once
+from ds_peft_patch.patches import LOCKSTEP
+from ds_peft_patch.step import gradients
+from ds_peft_patch.step.engine import Engine, engine_of_weight
+from ds_peft_patch.upstream import DeepSpeedEngine
+from ds_peft_patch.weights import State, Weight, gather, transfer, weight_of, weights_among, weights_in
+from ds_peft_patch.wrapping import Call, replaced
+
+
+def start_if_needed(engine: Engine, deepspeed: DeepSpeedEngine) -> None:
+    """Whether ranks can diverge depends on the model and the config."""
+    if not LOCKSTEP.on or engine.has_foreign_step:
+        return
+    weights, wanted = weights_in(engine.root), settings.lockstep()
+    if wanted is False or not weights or dist.get_world_size() == 1 or (wanted is None and is_uniform(engine.root)):
+        return
+    if obstacle := _obstacle(deepspeed, weights):
+        warn_once(f"lockstep is off, because {obstacle}. Every rank must run the same modules in the same order.")
+        return
+    channel = transfer.channel_of(weights[0])
+    if channel.transport:
+        engine.lockstep = gradients.GradientQueue(deepspeed.optimizer, weights[0])
+        channel.in_lockstep = True
+
+
+def gather_blocking(call: Call[object], params: Sequence[nn.Parameter]) -> object:
+    """In place of a gather that DeepSpeed waits for at once."""
+
+    def served(missing: list[Weight], values: list[Tensor]) -> None:
+        for weight, value in zip(missing, values, strict=True):
+            weight.fill(value)
+
+    return _in_round(call, params, "blocking", served)
+
+
+def fetch(call: Call[object], params: Iterable[nn.Parameter]) -> object:
+    """In place of the coordinator's fetch or prefetch. The coordinator still keeps its books."""
+
+    def served(missing: list[Weight], values: list[Tensor]) -> object:
+        # The coordinator calls this method of the first one in its own order.
+        first = next(param for param in params if weight_of(param) in missing)
+        with replaced(first, "all_gather_coalesced", lambda *_, **__: _Arrived(missing, values)):
+            return call()
+
+    return _in_round(call, params, "coalesced", served)
+
+
+def in_step(engine: Engine) -> AbstractContextManager[None]:
+    """Around the optimizer step. It begins with a round of its own, so its collectives need none."""
+    if not engine.lockstep:
+        return nullcontext()
+    if (channel := engine.lockstep.channel).has_served:
+        channel.has_served = False
+        activity.count("steps in which ranks diverged")
+    return channel.agreed()
+
+
+def _obstacle(deepspeed: DeepSpeedEngine, weights: Sequence[Weight]) -> str:
+    sizes = {deepspeed.dp_world_size, *(weight.group.size() for weight in weights)}
+    if sizes != {dist.get_world_size()} or deepspeed.sequence_parallel_size > 1 or deepspeed.has_moe_layers:
+        return "the model uses tensor, pipeline, sequence or expert parallelism"
+    if deepspeed.zero_hpz_partition_size() > 1 or deepspeed.zero_quantized_weights():
+        return "ZeRO++ gathers from a second or quantized copy of the weights"
+    if odd := [weight.format.value for weight in weights if not weight.is_plain]:
+        return f"the weights are {odd[0]}"
+    if getattr(deepspeed, "zenflow", False) or getattr(deepspeed, "is_deepcompile_enabled", bool)():
+        return "ZenFlow and DeepCompile schedule their own communication"
+    return gradients.unknown_layout(deepspeed.optimizer)
+
+
+def _in_round(
+    call: Call[object],
+    params: Iterable[nn.Parameter],
+    method: str,
+    served: Callable[[list[Weight], list[Tensor]], object],
+) -> object:
+    engine = engine_of_weight(weight_of(next(iter(params), None)))
+    if not engine or not engine.lockstep or (channel := engine.lockstep.channel).is_agreed:
+        return call()
+    if not (missing := [weight for weight in weights_among(params) if weight.state is State.RELEASED]):
+        return call()
+    names = deepspeed.param_names if (deepspeed := engine.deepspeed()) else {}
+    what = f"gathering {names.get(missing[0].param, 'a parameter')}"
+    reply = gather.request(channel, missing, what, method, patient=True)
+    if not reply.agreed:
+        return served(missing, gather.fetch(missing, what, reply.values))
+    with channel.agreed():
+        return call()
+
+
+class _Arrived:
+    """Looks to the coordinator like the handle of a gather under way."""
+
+    def __init__(self, weights: list[Weight], values: list[Tensor]) -> None:
+        self._pending = list(zip(weights, values, strict=True))
+        for weight in weights:
+            weight.mark_in_flight()
+
+    def wait(self, **_: object) -> None:
+        while self._pending:
+            weight, value = self._pending.pop()
+            weight.fill(value)

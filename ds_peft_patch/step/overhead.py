@@ -1,0 +1,45 @@
+"""Work that DeepSpeed does for every module or weight in each step. With LoRA there are thousands of them."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
+
+from ds_peft_patch.step.engine import Engine
+from ds_peft_patch.upstream import Optimizer
+from ds_peft_patch.weights import State, modules_under, transfer, weights_among, weights_in
+from ds_peft_patch.wrapping import replaced
+
+
+def listing_modules_quickly(engine: Engine | None) -> AbstractContextManager[None]:
+    """Each forward walks the modules twice, and builds all their names on the way."""
+    if not engine or not engine.runner.in_force:
+        return nullcontext()
+    return replaced(engine.root, "modules", lambda: iter(modules_under([engine.root])))
+
+
+def releasing_blocks(engine: Engine) -> AbstractContextManager[None]:
+    """Around DeepSpeed's release of all weights. Leave it only those that need more than emptying."""
+    if not engine.runner.in_force:
+        return nullcontext()
+    in_flight, rest = {id(param) for param in engine.root.ds_inflight_param_registry}, []
+    for weight in weights_in(engine.root):
+        if weight not in engine.runner.block_of or weight.users or weight.holds or id(weight.param) in in_flight:
+            rest.append(("", weight.param))
+        elif weight.is_whole:
+            weight.release()
+    remainder = SimpleNamespace(named_parameters=lambda recurse: rest, ds_external_parameters=list)
+    return replaced(engine.offload, "module", remainder)
+
+
+def gather_persistent(engine: Engine, optimizer: Optimizer) -> None:
+    """DeepSpeed would make a collective for each, and with default settings every LoRA matrix is persistent."""
+    persistent = weights_among(optimizer.persistent_parameters) if engine.runner.in_force else []
+    weights = [weight for weight in persistent if weight in engine.runner.block_of and weight.state is State.RELEASED]
+    for channel, shared in transfer.by_channel(weights).items():
+        if channel.size > 1:  # Otherwise DeepSpeed uses the shards themselves.
+            with channel.agreed(), channel.watched("in the optimizer step"):
+                (gather := transfer.Gather(shared, channel)).start()
+                values = gather.values()
+            for weight in shared:
+                weight.fill(values[weight.id])

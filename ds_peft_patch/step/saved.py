@@ -1,0 +1,149 @@
+"""Backward gathers each weight again. Autograd would keep them all from the forward, as it saves views of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ds_peft_patch.step.state import thread
+from ds_peft_patch.weights import Weight, gather, placeholders, weight_of
+from ds_peft_patch.wrapping import wrapped
+
+Reader = Callable[[Weight], Tensor]  # gives the whole of a weight in backward
+_HookPair = tuple[Callable[[Tensor], object], Callable[[object], Tensor]]
+_ORDINARY = (Tensor, nn.Parameter)
+_TOP_HOOKS = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # from torch 2.8
+
+
+class Place(NamedTuple):
+    """Where in its storage a whole weight lies."""
+
+    weight: Weight
+    start: int
+    dtype: torch.dtype
+    read: Reader
+
+
+class _WeightView(NamedTuple):
+    place: Place
+    size: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+
+class _Kept(NamedTuple):
+    tensor: Tensor
+    version: int
+
+
+class _Hooks:
+    """Saves a view of a whole weight by reference, and leaves all else to the hooks that were in force."""
+
+    def __init__(self, outer: _HookPair | None) -> None:
+        self.watched, self.outer = thread.watched, outer
+
+    def pack(self, tensor: Tensor) -> object:
+        if type(tensor) in _ORDINARY and torch._C._has_storage(tensor):
+            for place in self.watched.get(torch._C._storage_address(tensor), ()):
+                offset = tensor.storage_offset() - place.start
+                if tensor.dtype == place.dtype and 0 <= offset < place.weight.numel:
+                    return _WeightView(place, tensor.size(), tensor.stride(), offset)
+        if self.outer:
+            return self.outer[0](tensor)
+        # An engine's parameter must stay itself, to be emptied and refilled. Others would form a reference cycle.
+        return _Kept(tensor if type(tensor) is not Tensor and weight_of(tensor) else tensor.detach(), tensor._version)
+
+    def unpack(self, packed: object) -> Tensor:
+        if isinstance(packed, _WeightView):
+            value = packed.place.read(packed.place.weight)
+            return value.as_strided(packed.size, packed.stride, value.storage_offset() + packed.offset)
+        if self.outer:
+            return self.outer[1](packed)
+        assert isinstance(packed, _Kept)
+        tensor, version = packed
+        if tensor._version != version:  # Hooks switch off autograd's own check.
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                f"a tensor of shape {tuple(tensor.shape)} is at version {tensor._version}; expected version {version}"
+            )
+        return tensor
+
+
+@contextmanager
+def watching(weights: Iterable[Weight], read: Reader) -> Iterator[None]:
+    """Tell `by_reference` of whole weights."""
+    watched, storages = thread.watched, []
+    with placeholders():
+        for weight in weights:
+            param = weight.param
+            storages.append(storage := torch._C._storage_address(param))
+            watched.setdefault(storage, []).append(Place(weight, param.storage_offset(), param.dtype, read))
+    try:
+        yield
+    finally:
+        for storage in storages:
+            watched[storage].pop()
+            if not watched[storage]:
+                del watched[storage]
+
+
+def read_alone(weight: Weight) -> Tensor:
+    return gather.read([weight], "gathering a weight again for backward")[0]
+
+
+def at_end(callback: Callable[[], None]) -> None:
+    """Of the backward that is running."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@contextmanager
+def following_hooks() -> Iterator[None]:
+    """Where torch does not tell which saved-tensor hooks are in force, keep a list."""
+
+    def push(original: Callable[..., None], *hooks: Any) -> None:
+        original(*hooks)
+        thread.saving_hooks.append(hooks)
+
+    def pop(original: Callable[[], None]) -> None:
+        original()
+        del thread.saving_hooks[-1:]
+
+    with ExitStack() as stack:
+        for name, wrapper in () if _TOP_HOOKS else (("push", push), ("pop", pop)):
+            stack.enter_context(wrapped(torch._C._autograd, f"_{name}_saved_tensors_default_hooks", wrapper))
+        yield
+
+
+def by_reference() -> AbstractContextManager[None]:
+    if not torch.is_grad_enabled() or not torch._C._autograd._saved_tensors_hooks_is_enabled():
+        return nullcontext()
+    if _are_ours(outer := _hooks_in_force()):
+        return nullcontext()
+    hooks = _Hooks(outer)  # Over gradient checkpointing's hooks, which still get every activation.
+    return torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack)
+
+
+def is_by_reference(weight: Tensor) -> bool:
+    return _are_ours(_hooks_in_force()) and torch._C._storage_address(weight) in thread.watched
+
+
+def _hooks_in_force() -> _HookPair | None:
+    if _TOP_HOOKS:
+        return _TOP_HOOKS(True)
+    return stack[-1] if (stack := thread.saving_hooks) else None
+
+
+def _are_ours(hooks: _HookPair | None) -> bool:
+    return hooks is not None and isinstance(getattr(hooks[0], "__self__", None), _Hooks)
+
+
+def for_recomputation(weight: Weight) -> nn.Parameter:
+    """A whole copy of a weight that checkpointed code reads in backward, outside the forward of any module."""
+    value = nn.Parameter(gather.read([weight], "recomputing a checkpointed layer")[0], weight.param.requires_grad)
+    if value.requires_grad:
+        value.register_hook(lambda _: weight.raise_for_gradient("a checkpointed layer"))
+    return value

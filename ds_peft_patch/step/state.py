@@ -1,0 +1,41 @@
+"""What the process, and each of its threads, knows about the models that it runs."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from ds_peft_patch.ranks.threads import ThreadState
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from ds_peft_patch.step.blocks import Block
+    from ds_peft_patch.step.engine import Engine
+    from ds_peft_patch.step.engineless import EnginelessRunner
+    from ds_peft_patch.step.runner import Frame
+    from ds_peft_patch.step.saved import Place
+
+
+class Models:
+    current: ClassVar[Models]
+
+    def __init__(self) -> None:
+        self.engines: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Engine]] = weakref.WeakKeyDictionary()
+        self.runner: EnginelessRunner | None = None  # for all other modules, while engineless_forward is in force
+
+
+class _InModels(ThreadState):
+    def __init__(self) -> None:
+        self.frames: list[Frame] = []  # the blocks that are running, outermost first
+        self.layout: dict[nn.Module, Block | None] = {}  # the modules of the running models that have no engine
+        self.watched: dict[int, list[Place]] = {}  # by storage: whole weights that autograd must not keep
+        self.saving_hooks: list[Any] = []  # autograd's pairs of saved-tensor hooks, before torch 2.8
+
+
+thread = _InModels()
+
+
+def engine_of(module: nn.Module) -> Engine | None:
+    reference = Models.current.engines.get(module)
+    return reference() if reference else None

@@ -1,0 +1,110 @@
+"""How a weight is cut into shards, and the forms that a shard can take."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from enum import Enum
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ds_peft_patch.upstream import Init
+
+raw = torch._C.DisableTorchFunctionSubclass  # torch's switch, by which this package gets past its own interception
+
+
+class Format(Enum):
+    """Only a plain shard is a slice of the flattened weight. Each value completes "the weights are ..."."""
+
+    PLAIN = "plain"
+    QUANTIZED = "quantized (zero_quantized_nontrainable_weights)"
+    NVME = "offloaded to NVMe"
+    MICS = "sharded by MiCS"
+
+
+class Shards:
+    """Each rank has one of N equal slices of the flattened weight. The last end in padding, on 0.16 of garbage."""
+
+    param: nn.Parameter
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.param.ds_shape
+
+    @property
+    def numel(self) -> int:
+        return self.param.ds_numel
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def dtype(self) -> torch.dtype:
+        with raw():
+            return self.param.dtype
+
+    @property
+    def device(self) -> torch.device:
+        """Where the whole weight goes. An offloaded shard is elsewhere."""
+        with raw():
+            return self.param.device
+
+    @functools.cached_property
+    def init(self) -> Init:
+        """The zero.Init that partitioned it, which only the closures that it left on the parameter know."""
+        return inspect.getclosurevars(self.param.convert_to_zero_parameters).nonlocals["self"]
+
+    @property
+    def rank_device(self) -> torch.device:
+        """Where its collectives run."""
+        return self.init.local_device
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        return self.param.ds_process_group or dist.group.WORLD
+
+    @property
+    def format(self) -> Format:
+        if hasattr(self.param.ds_tensor, "ds_quant_scale"):
+            return Format.QUANTIZED
+        if self.param.ds_tensor.final_location == "nvme":
+            return Format.NVME
+        return Format.MICS if hasattr(self.param, "comm") else Format.PLAIN
+
+    @property
+    def is_plain(self) -> bool:
+        return self.format is Format.PLAIN
+
+    @property
+    def quantization(self) -> str:
+        """The scheme, if the values mean nothing without scales that a write would have to renew."""
+        if self.format is Format.QUANTIZED:
+            return "zero_quantized_nontrainable_weights"
+        if not vars(self.param).keys().isdisjoint(("quant_state", "SCB", "weight_quantized")):
+            return f"{type(self.param).__module__.partition('.')[0]} {type(self.param).__name__}"
+        return ""
+
+    @property
+    def shard_numel(self) -> int:
+        """With the padding, and so the same on all ranks."""
+        return self.param.ds_tensor.ds_numel
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The part of the flattened weight that this rank owns."""
+        size, numel = self.shard_numel, self.numel
+        start = min(size * self.group.rank(), numel)
+        return start, min(start + size, numel)
+
+    @property
+    def padded_shard(self) -> Tensor:
+        return self.param.ds_tensor.data
+
+    @property
+    def shard(self) -> Tensor:
+        """Without the padding, as a view."""
+        start, stop = self.span
+        return self.padded_shard[: stop - start]
