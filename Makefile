@@ -33,7 +33,7 @@ bench: venv
 	$(BIN)/python -m benchmarks $(ARGS)
 
 chaos: venv
-	CHAOS_SEEDS=0-499 $(BIN)/python -m pytest tests/ranks/test_chaos.py $(ARGS)
+	CHAOS_SEEDS=0-499 $(BIN)/python -m pytest tests/ranks/test_chaos.py tests/test_harmless.py $(ARGS)
 
 test-nvme: venv
 	NVME=1 $(BIN)/python -m pytest tests/weights/test_formats.py $(ARGS)

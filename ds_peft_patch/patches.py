@@ -9,25 +9,27 @@ from ds_peft_patch.patching import Patch, patcher
 TRIGGERS = Patch(patcher, "the start with ZeRO-3", standalone=True, listed=False)
 CONFIG_TRIGGER = Patch(patcher, "the start with a ZeRO-3 config", standalone=True, listed=False)
 CORE = Patch(patcher, "the core", {"deepspeed": ".core"}, needs=(TRIGGERS,), listed=False)
+# Integrations in which a rank needs at most the others' shards.
+_LOCAL = {"torch_compile", "diffusers_ema", "safetensors_save", "peft_state_dict", "peft_save", "model_save"}
 
 
 def _core(name: str, **options: Any) -> Patch:
     """A part of the core. It can be left out by name, but if it fails, all of the core does."""
-    return Patch(patcher, name, CORE.sources, part_of=CORE, **options)
+    return Patch(patcher, name, CORE.sources, part_of=CORE, on_all_ranks=name != "serve_peers", **options)
 
 
 def _integration(name: str, sources: dict[str, str], needs: Patch = CORE, **options: Any) -> Patch:
     """It needs the core or a part of it, and nothing needs it."""
     sources = {module: f".integrations.{source}" for module, source in sources.items()}
-    return Patch(patcher, name, sources, needs=(needs,), **options)
+    return Patch(patcher, name, sources, needs=(needs,), on_all_ranks=name not in _LOCAL, **options)
 
 
 def _peft(name: str, source: str, **options: Any) -> Patch:
     return _integration(name, {"peft": f"peft.{source}"}, libraries=("peft",), **options)
 
 
-def _fix(name: str) -> Patch:
-    return Patch(patcher, name, {"deepspeed": f".fixes.{name}"}, needs=(CORE,))
+def _fix(name: str, **options: Any) -> Patch:
+    return Patch(patcher, name, {"deepspeed": f".fixes.{name}"}, needs=(CORE,), **options)
 
 
 SERVE_PEERS = _core("serve_peers", needs_peers=True)
@@ -64,7 +66,7 @@ TRAINER_SAVE = _integration("trainer_save", {_TRAINER: "transformers.trainer"}, 
 DIFFUSERS_LOAD = _integration("diffusers_load", {_DIFFUSERS: "diffusers"}, LOAD_STATE_DICT)
 DIFFUSERS_EMA = _integration("diffusers_ema", {_DIFFUSERS: "diffusers"})
 
-GATHER_WAIT = _fix("gather_wait")
+GATHER_WAIT = _fix("gather_wait", on_all_ranks=True)
 LINEAR_BIAS = _fix("linear_bias")
 WRAPPER_HOOKS = _fix("wrapper_hooks")
 TENSOR_VALUES = _fix("tensor_values")

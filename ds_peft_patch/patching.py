@@ -50,6 +50,7 @@ class Patch:
     libraries: tuple[str, ...] = ()  # that it cannot do without. Any other that is too old is only left alone
     part_of: Patch | None = None  # the patch that it needs, and that fails with it
     needs_peers: bool = False  # whether it would hang without the side channel
+    on_all_ranks: bool = False  # whether ranks that differ in it would hang, or mix up their collectives
     standalone: bool = False  # whether it works before the core has started
     listed: bool = True  # whether users know it by name
 

@@ -44,12 +44,12 @@ def skipped() -> set[str]:
     return set(os.environ.get("DS_PEFT_PATCH_SKIP", "").replace(",", " ").split())
 
 
-def timeout(at_least: float = 0) -> float:
-    """Seconds to wait for a rank that neither comes nor shows that it never will. `at_least` raises the default."""
+def timeout(default: float = DEFAULT_TIMEOUT) -> float:
+    """Seconds to wait for a rank that neither comes nor shows that it never will."""
     text = os.environ.get("DS_PEFT_PATCH_TIMEOUT", "").strip()
     with contextlib.suppress(ValueError):
         if text and (seconds := float(text)) > 0:
             return seconds
     if text:
         warn_once(f"ignoring DS_PEFT_PATCH_TIMEOUT={text!r}: use a positive number of seconds.")
-    return max(DEFAULT_TIMEOUT, at_least)
+    return default

@@ -176,4 +176,5 @@ def _rebind(old: object, new: object) -> None:
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")  # getattr would wake lazy modules
-            names.update({key: new for key, value in list(names.items()) if value is old})
+            if id(old) in map(id, list(names.values())):
+                names.update({key: new for key, value in list(names.items()) if value is old})

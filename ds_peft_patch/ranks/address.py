@@ -19,6 +19,7 @@ def listen(master: str, *, spans_hosts: bool = False) -> tuple[socket.socket, st
         address, published = "::" if socket.has_dualstack_ipv6() else "0.0.0.0", AS_MASTER
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family, backlog=4096, dualstack_ipv6=address == "::")
+    listener.setblocking(False)
     return listener, published
 
 

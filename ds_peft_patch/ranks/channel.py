@@ -32,7 +32,7 @@ class Channel(Rounds):
 
     def __init__(self, group: ProcessGroup, transport: Transport | None, server: Callable[[Channel], Server]) -> None:
         super().__init__(group, transport)
-        self.in_lockstep = False  # whether this rank serves before each collective
+        self.in_lockstep = 0  # engines for which this rank serves before each collective
         self.peers_may_read = False  # the same for the next collective only
         self.server = server(self)
         self._responder: threading.Thread | None = None
@@ -80,12 +80,12 @@ class Channel(Rounds):
         It is `agreed` if all ranks are, after the same collectives, and so may run some for it.
         """
         patience = None if patient else PATIENCE
-        return self.ask(Request(Kind.READ, what, ("members", key), (), note, amount, LAST, patience=patience))
+        return self.ask(Request(Kind.READ, what, key, (), note, amount, LAST, patience=patience))
 
     @contextlib.contextmanager
     def join(self, what: str, key: object, note: object = None, *, patient: bool = False) -> Iterator[dict[int, Any]]:
         """Yields the notes of `together`. Those ranks leave the block together, and if one raises, all do."""
-        members = self.together(what, key, note, patient=patient).notes
+        members = self.together(what, ("members", key), note, patient=patient).notes
 
         def wait_for_members(failure: str | None) -> dict[int, str | None]:
             request = Request(Kind.JOIN, what, ("join", key, list(members)), note=failure, size=len(members))

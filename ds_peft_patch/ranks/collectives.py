@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Work, distributed_c10d
 
 from ds_peft_patch.patches import CORE
 from ds_peft_patch.ranks import threads
-from ds_peft_patch.ranks.counter import CollectiveCounter
+from ds_peft_patch.ranks.counter import CollectiveCounter, point_to_point
 from ds_peft_patch.ranks.peers import Peers
 from ds_peft_patch.wrapping import Call, wrapped
 
@@ -32,18 +33,18 @@ def _counting() -> Iterator[None]:
             for method in methods:
                 if hasattr(ProcessGroup, method):
                     stack.enter_context(wrapped(ProcessGroup, method, wrapper))
+        stack.enter_context(wrapped(Work, "wait", _wait))
         yield
 
 
 @CORE.wraps("torch:distributed.distributed_c10d._new_group_with_tag")
 def _count_new_group(call: Call[object]) -> object:
-    """`new_group` waits for all ranks as a collective does, and no backend counts it."""
     peers = Peers.current
     if not call.get("use_local_synchronization") and dist.is_initialized():
         if not peers.channels:
             peers.early.before_collective(dist.group.WORLD)
         for channel in peers.channels.values():
-            channel.counter.new_groups += 1
+            channel.counter.note_new_group()
     return call()
 
 
@@ -57,22 +58,33 @@ def _end_job_first(call: Call[None], group: ProcessGroup | None) -> None:
 
 def _serve_first(original: Callable[..., Work], group: ProcessGroup, *args: object, **kwargs: object) -> Work:
     """Count a collective, and serve the other ranks before one that blocks."""
-    if not Peers.current.channels and dist.is_initialized():
-        Peers.current.early.before_collective(group)
+    peers, background = Peers.current, threads.is_background_thread()
+    if not peers.channels and dist.is_initialized() and not background:
+        peers.early.before_collective(group)
     if not (counter := _counter_of(group)):
         return original(group, *args, **kwargs)
     caller = sys._getframe(2)  # Only newer releases of torch say so in the collective's options.
     blocking = caller.f_globals is vars(distributed_c10d) and not caller.f_locals.get("async_op")
-    blocking = blocking and not threads.is_background_thread()
-    if blocking and (channel := Peers.current.by_group.get(group)):
+    blocking = blocking and not background
+    if blocking and (channel := peers.by_group.get(group)):
         channel.before_collective()
-    with counter.collective(group, blocking=blocking):
-        return original(group, *args, **kwargs)
+    with counter.collective(group, blocking=blocking, background=background) as number:
+        work = original(group, *args, **kwargs)
+    if work is not None and not blocking:
+        peers.unawaited[work] = functools.partial(counter.note_wait, group.group_name, number)
+    return work
+
+
+def _wait(original: Callable[..., bool], work: Work, *args: object, **kwargs: object) -> bool:
+    """Only now does an asynchronous collective hold this rank up."""
+    if (note := Peers.current.unawaited.pop(work, None)) and not threads.is_background_thread():
+        note()
+    return original(work, *args, **kwargs)
 
 
 def _uncounted(original: Callable[..., Work], group: ProcessGroup, *args: object, **kwargs: object) -> Work:
     """Run a send or receive without letting it count as a collective."""
-    with counter.point_to_point(group) if (counter := _counter_of(group)) else nullcontext():
+    with point_to_point(group):
         return original(group, *args, **kwargs)
 
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import time
 
 import psutil
 import torch.distributed as dist
 
-from ds_peft_patch import settings
-from ds_peft_patch.ranks import rendezvous
+from ds_peft_patch.ranks import rendezvous, setup
 from ds_peft_patch.ranks.counter import count_on
-from ds_peft_patch.ranks.transport import timeout_of
+from ds_peft_patch.ranks.transport import patience_to_connect, timeout_of
 
 
 class Early:
@@ -25,7 +25,7 @@ class Early:
     def before_collective(self, group: dist.ProcessGroup) -> None:
         """A rank that waits for this one elsewhere has not entered this collective, and so waits in vain."""
         if group.size() == dist.get_world_size():
-            self._store().set("entered", str(time.time()))
+            self._store().set("entered", json.dumps([time.time(), dist.get_rank(), setup.mine()]))
             self._others += 1
 
     def all_come(self, key: str) -> bool:
@@ -33,9 +33,12 @@ class Early:
         store, started = self._store(), psutil.Process().create_time()  # It may hold keys from before a restart.
 
         def overtaken() -> bool:
-            return store.check(["entered"]) and float(store.get("entered")) > started
+            when, rank, theirs = json.loads(store.get("entered")) if store.check(["entered"]) else (0, 0, {})
+            if when > started:  # That rank may be loading too, only without this patch.
+                setup.require_equal({dist.get_rank(): setup.mine(), rank: theirs})
+            return when > started
 
-        patience = settings.timeout(at_least=timeout_of(dist.group.WORLD))
+        patience = patience_to_connect(timeout_of(dist.group.WORLD))
         meeting = rendezvous.Meeting(store, tuple(range(dist.get_world_size())), patience, overtaken)
         try:
             keys = meeting.all_do("come", lambda: key)

@@ -18,6 +18,7 @@ _DATA, _NEWS = range(2)
 _HELLO = struct.Struct("<32sqq")  # the run's secret, the link's purpose, and the rank that has opened it
 _CONNECT = 20.0  # seconds
 _KEPT = 64  # ranks up to which a link to another than a neighbour stays open
+_MOST_UNKNOWN = 128
 # A link may be silent for hours between saves, and firewalls forget one after minutes. Probe each minute, for 30.
 _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 30}
 
@@ -33,6 +34,7 @@ class Links:
         self.secret = b""
         self._opened: dict[tuple[int, int], socket.socket] = {}  # by purpose and rank
         self._accepted: dict[tuple[int, int], socket.socket] = {}
+        self._unknown: dict[socket.socket, tuple[bytes, float]] = {}  # what each has said, and when it came
 
     @property
     def for_news(self) -> list[socket.socket]:
@@ -86,8 +88,23 @@ class Links:
                 if link:
                     link.close()
 
+    def admit(self) -> None:
+        """Take in the connections that have come, and wait for none. Health checks connect too, and say nothing."""
+        assert self.listener
+        for link in list(self._unknown):
+            self._greet(link)
+        with contextlib.suppress(OSError):
+            while True:
+                link, _ = self.listener.accept()
+                link.setblocking(False)
+                self._unknown[link] = b"", time.monotonic()
+                self._greet(link)
+                if len(self._unknown) > _MOST_UNKNOWN:
+                    del self._unknown[oldest := next(iter(self._unknown))]
+                    oldest.close()
+
     def close(self) -> None:
-        for link in filter(None, [*self._opened.values(), *self._accepted.values(), self.listener]):
+        for link in filter(None, [*self._opened.values(), *self._accepted.values(), *self._unknown, self.listener]):
             with link, contextlib.suppress(OSError):
                 link.shutdown(socket.SHUT_RDWR)  # A forked worker may have it open too.
 
@@ -101,16 +118,28 @@ class Links:
     def _accept(self, purpose: int, rank: int, idle: Idle) -> socket.socket:
         assert self.listener
         while (purpose, rank) not in self._accepted:
-            _wait([(self.listener, select.POLLIN)], idle)
-            link, _ = self.listener.accept()
-            link.settimeout(_CONNECT / 4)
-            with contextlib.suppress(OSError, struct.error), link.makefile("rb", _HELLO.size) as stream:
-                secret, *key = _HELLO.unpack(stream.read(_HELLO.size))
-                if hmac.compare_digest(secret, self.secret):
-                    self._accepted[key[0], key[1]] = _configure(link)
-                    continue
-            link.close()
+            _wait([(link, select.POLLIN) for link in (self.listener, *self._unknown)], idle)
+            self.admit()
         return self._accepted[purpose, rank]
+
+    def _greet(self, link: socket.socket) -> None:
+        hello, since = self._unknown.pop(link)
+        try:
+            if data := link.recv(_HELLO.size - len(hello)):
+                hello += data
+            else:
+                return link.close()
+        except BlockingIOError:
+            pass
+        except OSError:
+            return link.close()
+        if len(hello) < _HELLO.size and time.monotonic() < since + _CONNECT:
+            self._unknown[link] = hello, since
+        elif len(hello) == _HELLO.size and hmac.compare_digest(hello[: len(self.secret)], self.secret):
+            self._accepted[_HELLO.unpack(hello)[1:]] = _configure(link)
+        else:
+            link.close()
+        return None
 
 
 def _configure(link: socket.socket) -> socket.socket:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import multiprocessing.util
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import ClassVar
@@ -15,6 +16,7 @@ from ds_peft_patch.activity import Activity
 from ds_peft_patch.patches import SERVE_PEERS
 from ds_peft_patch.patching import patcher
 from ds_peft_patch.ranks.channel import Channel
+from ds_peft_patch.ranks.counter import start_from_zero
 from ds_peft_patch.ranks.early import Early
 from ds_peft_patch.ranks.rendezvous import CannotConnect
 from ds_peft_patch.ranks.rounds import Server
@@ -29,6 +31,7 @@ class Peers:
         self.channels: dict[tuple[int, ...], Channel] = {}  # by set of ranks
         self.by_group: dict[dist.ProcessGroup, Channel] = {}
         self.early = Early()  # stands in for the channels until there is one
+        self.unawaited: weakref.WeakKeyDictionary[dist.Work, Callable[[], None]] = weakref.WeakKeyDictionary()
         self.exit_failed = False  # set by sys.exit, whose status an exit hook cannot see
         self._serving = False
         self._exit_hook: multiprocessing.util.Finalize | None = None
@@ -38,6 +41,8 @@ class Peers:
         ranks = tuple(dist.get_process_group_ranks(group))
         if ranks not in self.channels:
             transport = _transport(ranks, timeout_of(group)) if len(ranks) > 1 else None
+            if transport:
+                start_from_zero(group)
             self.channels[ranks] = Channel(group, transport, server)
             if self._serving:
                 self._start_serving()

@@ -47,10 +47,12 @@ class Post(NamedTuple):
     amount: int = 0  # a number for them
     order: int = 0  # of several reads, the lowest is served first
     size: int = 0  # READ: how many parameters. JOIN: how many ranks
-    entered: int = 0  # collectives that the rank has entered
+    entered: int = 0  # of the collectives that some rank waits for, those that this one has entered
     writing: int = Writing.NO  # all ranks have agreed on a write, and this one has not finished it
     waited: int = Waited.BRIEFLY
     background: int = 0  # a read by another thread than the one that trains, which may be anywhere
+    queued: int = 0  # collectives on the data group that it has entered, also those that no rank waits for
+    place: int = 0  # digest of its counts on all groups
 
 
 class Verdict(Enum):
@@ -68,12 +70,12 @@ class Decision(NamedTuple):
 @dataclass
 class Member:
     writing: Writing = Writing.NO
-    # The count of collectives at which absent peers were last given up on, and how long this rank had waited. Until
+    # The place at which absent peers were last given up on, and how long this rank had waited. Until
     # either rank moves on, a run of reads does not wait that long for each.
     gave_up: tuple[int, float] | None = None
 
-    def credit(self, entered: int) -> float | None:
-        return self.gave_up[1] if self.gave_up and self.gave_up[0] == entered else None
+    def credit(self, place: int) -> float | None:
+        return self.gave_up[1] if self.gave_up and self.gave_up[0] == place else None
 
     def post(self, request: Post) -> Post:
         return request._replace(writing=self.writing)
@@ -88,10 +90,10 @@ class Member:
             return False
         if verdict is Verdict.AGREED and writes:
             self.writing = max(self.writing, writes)
-        served = decision.served is not None and posts[decision.served].tag == mine.tag
+        served = mine.kind == Kind.READ and decision.served is not None and posts[decision.served].tag == mine.tag
         served = served and (not mine.size or may_be_served(mine, posts))  # Those who ask who is here leave together.
         without_peers = any(post.kind == Kind.ABSENT for post in posts) and (served or verdict is Verdict.ALONE)
-        self.gave_up = (mine.entered, seconds) if without_peers else None
+        self.gave_up = (mine.place, seconds) if without_peers else None
         return served or verdict is not Verdict.WAIT
 
 
@@ -101,13 +103,13 @@ def digest(value: object) -> int:
 
 def in_order(posts: Sequence[Post]) -> bool:
     """Whether the data group may be used: every rank is present and has entered the same collectives."""
-    return all(not _is_elsewhere(post) and post.entered == posts[0].entered for post in posts)
+    return not any(map(_is_elsewhere, posts)) and len({(post.entered, post.queued) for post in posts}) == 1
 
 
 def decide(posts: Sequence[Post]) -> Decision:
     first = posts[0]
     same = first.kind != Kind.ABSENT and all(post.tag == first.tag for post in posts)
-    if same and (first.kind != Kind.READ or in_order(posts)):
+    if same and (all(post.kind != Kind.READ for post in posts) or in_order(posts)):
         return Decision([Verdict.AGREED] * len(posts))
     cases, counts = _distinct(posts), Counter(post.tag for post in posts)
     verdicts, ready = _for_each(posts, lambda post: _by_itself(post, cases, counts[post.tag])), readers(posts)

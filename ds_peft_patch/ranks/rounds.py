@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
-from torch.distributed import ProcessGroup, get_process_group_ranks
+from torch.distributed import GroupMember, ProcessGroup, get_process_group_ranks
 
 from ds_peft_patch.errors import RankMismatchError, UnsupportedError, ZeroPatchError, is_out_of_memory, warn_once
 from ds_peft_patch.ranks import signals, threads
-from ds_peft_patch.ranks.counter import CollectiveCounter, ahead
+from ds_peft_patch.ranks.counter import CollectiveCounter, Counts, Position, ahead, entered_by_all, progress
 from ds_peft_patch.ranks.protocol import (
     Decision,
     Kind,
@@ -35,6 +35,7 @@ from ds_peft_patch.ranks.transport import TICK, Transport
 from ds_peft_patch.ranks.turns import Turns
 from ds_peft_patch.ranks.watchdog import Watchdog
 
+_THREAD_GRACE = 60.0  # seconds in which another thread of this rank may yet enter a collective that a peer waits in
 PAUSE = "pause"  # the key with which a rank stops answering
 _PAUSE_TAG = digest((PAUSE, []))
 _CHANGES = (Kind.OFFER, Kind.WRITE, Kind.STEP)
@@ -53,7 +54,7 @@ class Route(NamedTuple):
     """To whom shards travel on the side channel. Without a route they go to all ranks, on the data group."""
 
     readers: Sequence[int]
-    entered: int  # the collectives that the readers have entered
+    entered: Counts  # the collectives that all the readers have entered
 
 
 class Transfer(Protocol):
@@ -75,8 +76,8 @@ class Server(Protocol):
     def prepare(self, ids: Sequence[int], route: Route | None) -> Transfer:
         """Take the memory for a transfer."""
 
-    def summarize(self, weight_id: int, statistic: str, entered: int | None) -> float:
-        """A number for this rank's shard, for itself or for a reader that has entered so many collectives."""
+    def summarize(self, weight_id: int, statistic: str, entered: Counts | None) -> float:
+        """A number for this rank's shard, for itself or for a reader that has entered these collectives."""
 
     def stop(self) -> None:
         """Free what is kept only for other ranks."""
@@ -127,8 +128,8 @@ class Rounds:
         writes = thread.writes if request.kind in _CHANGES else Writing.NO
         background = request.kind == Kind.READ and threads.is_background_thread()
         # The training thread counts on, so only what had begun before this read shows a peer to be past it.
-        entered = self.counter.read() if background else None
-        credit = self.member.credit(self.counter.read()) if request.kind == Kind.READ else None
+        position = self.counter.position()
+        credit = self.member.credit(_place(position)) if request.kind == Kind.READ else None
         began, ping_after = time.monotonic() - (credit or 0), TICK if credit is None and not background else 0
         with signals.deferred(), self.watchdog.waiting(request.what) if self.watchdog else contextlib.nullcontext():
             while True:
@@ -138,8 +139,8 @@ class Rounds:
                         self.member.writing = max(self.member.writing, Writing(writes))
                         return Reply(True, dict.fromkeys(range(self.size), request.note), [request.amount] * self.size)
                     seconds = time.monotonic() - began
-                    mine = self._post(request, entered, seconds, background)
-                    reply, moved = self._play(self.transport, request, mine, Writing(writes), seconds, ping_after)
+                    mine = self._post(request, position, seconds, background)
+                    reply, moved = self._play(request, mine, position, Writing(writes), seconds, ping_after)
                 finally:
                     self.turns.give_back()
                 if reply:
@@ -149,16 +150,18 @@ class Rounds:
                     began = time.monotonic()
                 if not self.member.writing:
                     signals.run_pending()
+                position = position if background else self.counter.position()
 
     def answer(self) -> None:
         """Post for this rank if another waits in a round that it has not entered."""
         assert self.transport and self.watchdog
         self.watchdog.check()
-        if self.transport.gossip.pinged == self._round and self.turns.take_if_free():
+        if self.turns.take_if_free():
             try:
+                self.transport.links.admit()
                 if self.transport.gossip.pinged == self._round:
-                    absent = Request(Kind.ABSENT, "")
-                    self._play(self.transport, absent, self._post(absent, None, 0, False), Writing.NO, 0, TICK)
+                    absent, position = Request(Kind.ABSENT, ""), self.counter.position()
+                    self._play(absent, self._post(absent, position, 0, False), position, Writing.NO, 0, TICK)
             finally:
                 self.turns.give_back()
 
@@ -182,7 +185,7 @@ class Rounds:
                 raise
             raise self.transport.lost_peers(what or "entering a collective", error) from error
 
-    def _post(self, request: Request, entered: int | None, seconds: float, background: bool) -> Post:
+    def _post(self, request: Request, position: Position, seconds: float, background: bool) -> Post:
         assert self.transport
         timeout = self.transport.timeout()
         waited = Waited((seconds >= min(request.patience or timeout, timeout)) + (seconds >= timeout))
@@ -194,21 +197,25 @@ class Rounds:
                 amount=request.amount,
                 order=request.order,
                 size=request.size or len(request.ids),
-                entered=self.counter.read() if entered is None else entered,
                 waited=waited,
                 background=background,
+                place=_place(position),
             )
         )
 
     def _play(
-        self, transport: Transport, request: Request, mine: Post, writes: Writing, seconds: float, ping_after: float
+        self, request: Request, mine: Post, position: Position, writes: Writing, seconds: float, ping_after: float
     ) -> tuple[Reply | None, bool]:
         """One round. Returns the reply, if there is one yet, and whether it served a read."""
-        repeated = self.member.credit(mine.entered) is not None
+        transport, repeated = self.transport, self.member.credit(mine.place) is not None
+        assert transport
         # A responder that finds a rank gone leaves the telling to whoever next needs that rank.
         watched = contextlib.nullcontext() if mine.kind == Kind.ABSENT else self.watched(request.what)
         with watched, transport.in_round():
-            posts = self._set_apart(transport, transport.exchange(mine, self._keep_waiting, ping_after))
+            posts, positions = transport.exchange(mine, self._keep_waiting, ping_after), [position] * self.size
+            if any(post.place != mine.place for post in posts):
+                positions = [Position(*each) for each in transport.share(self._hopeful(position, mine, seconds))]
+                posts = self._placed(posts, positions)
             self._round += 1
             verdicts, served = decision = decide(posts)
             over = self.member.advance(posts, decision, self.rank, writes, seconds)
@@ -216,7 +223,7 @@ class Rounds:
                 post.tag == _PAUSE_TAG and verdict is Verdict.ALONE
                 for post, verdict in zip(posts, verdicts, strict=True)
             )
-            reply, objection = self._follow_up(transport, request, posts, decision)
+            reply, objection = self._follow_up(transport, request, posts, positions, decision)
             doings = transport.share(threads.doing(request.what)) if Verdict.FAIL in verdicts else []
         self.has_served = self.has_served or served is not None
         if served is not None and self.watchdog:
@@ -229,21 +236,32 @@ class Rounds:
             self._warn_of_absence(transport, posts)
         return reply if over or reply.collect else None, served is not None
 
-    def _set_apart(self, transport: Transport, posts: list[Post]) -> list[Post]:
-        """Equal calls are not the same one if a collective lies between them. On gloo its rank would not have got
-        here. NCCL only queues it, and would pair it with the first collective that the others make for their call."""
-        meetings = [post for post in posts if post.kind in _CHANGES or (post.kind == Kind.READ and not post.size)]
-        if len({post.tag for post in meetings}) == len({(post.tag, post.entered) for post in meetings}):
+    def _hopeful(self, position: Position, mine: Post, seconds: float) -> Position:
+        """A request that would fail does not count on a peer's waiting in vain, if another thread here may join it."""
+        if mine.kind in (Kind.WRITE, Kind.STEP, Kind.JOIN) and seconds < _THREAD_GRACE and threads.are_others():
+            return self.counter.with_threads(position, but=[self.group, GroupMember.WORLD])
+        return position
+
+    def _placed(self, posts: list[Post], positions: list[Position]) -> list[Post]:
+        """Posts of ranks that have entered different collectives.
+
+        Equal calls are not the same one if a collective lies between them. On gloo its rank would not have got here.
+        NCCL only queues it, and would pair it with the first collective that the others make for their call.
+        """
+        queued = [position.entered.get(self.group.group_name, 0) for position in positions]
+        posts = [p._replace(entered=n, queued=q) for p, n, q in zip(posts, progress(positions), queued, strict=True)]
+        meetings = {post for post in posts if post.kind in _CHANGES or (post.kind == Kind.READ and not post.size)}
+        if len({post.tag for post in meetings}) == len({(post.tag, post.place) for post in meetings}):
             return posts
-        steps = any(post.kind == Kind.STEP for post in meetings)
-        leads = ahead(transport.share(self.counter.position(self.group if steps else None)))
+        least = min(queued) if any(post.kind == Kind.STEP for post in meetings) else max(queued)
+        leads = [leads or count > least for leads, count in zip(ahead(positions), queued, strict=True)]
         return [
             post._replace(tag=-1 - rank, order=post.order + 1) if leads[rank] and post in meetings else post
             for rank, post in enumerate(posts)
         ]
 
     def _follow_up(
-        self, transport: Transport, request: Request, posts: list[Post], decision: Decision
+        self, transport: Transport, request: Request, posts: list[Post], positions: list[Position], decision: Decision
     ) -> tuple[Reply, str]:
         """The exchanges that a decision calls for. Returns what they bring, and why this rank's read was not served."""
         (verdicts, served), mine = decision, posts[self.rank]
@@ -257,28 +275,29 @@ class Rounds:
         ids, statistic = ([], "") if served is None else details[served]
         if served is None or not ids:
             return reply, ""
-        return reply, self._serve(transport, request, posts, posts[served], (ids, statistic), reply)
+        group = [rank for rank in readers(posts) if posts[rank].tag == posts[served].tag]
+        route = Route(group, entered_by_all([positions[rank] for rank in group]))
+        return reply, self._serve(transport, request, readers(posts), route, (ids, statistic), reply)
 
     def _serve(
         self,
         transport: Transport,
         request: Request,
-        posts: list[Post],
-        served: Post,
+        ready: list[int],
+        by_host: Route,
         subject: tuple[list[int], str],
         reply: Reply,
     ) -> str:
-        (ids, statistic), ready = subject, readers(posts)
-        alike = [rank for rank in ready if posts[rank].tag == served.tag]
+        ids, statistic = subject
         wanted = set(ids) & set(request.ids) if request.kind == Kind.READ else set()
         # Where several ranks read, another's request may overlap this one. If a device is full, the host's way is left.
         routes: list[Route | None] = [None] if reply.in_order and (len(ready) > 1 or self.server.prefers_group) else []
-        for route in [*routes, Route(alike, min(posts[rank].entered for rank in alike))]:
+        for route in [*routes, by_host]:
             transfer, objection = self._prepare(ids, route, moves=not statistic)
             if objections := {rank: text for rank, text in enumerate(transport.share(objection)) if text}:
                 continue
             if not transfer:
-                reply.amounts = transport.share(to_bits(self.server.summarize(ids[0], statistic, served.entered)))
+                reply.amounts = transport.share(to_bits(self.server.summarize(ids[0], statistic, by_host.entered)))
                 return ""
             transfer.start()
             transfer.wait()
@@ -327,6 +346,10 @@ class Rounds:
             f"{transport.names([self.rank])} is {doings[self.rank]} but{waited} {elsewhere}.\n"
             + _REMEDIES.get(kind, _STEP_REMEDY)
         )
+
+
+def _place(position: Position) -> int:
+    return digest(sorted(entry for entry in position.entered.items() if entry[1]))
 
 
 def _values_of(transfer: Transfer, wanted: set[int]) -> dict[int, Tensor]:

@@ -11,7 +11,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -23,6 +23,7 @@ from ds_peft_patch.wrapping import wrapped
 
 Handler = Callable[[int, FrameType | None], object]
 _SIGACTION_SIZE = 512  # bytes, more than any system's struct has
+_FATAL = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 
 
 class _Deferring:
@@ -61,22 +62,28 @@ def run_pending(older_than: float = 0) -> None:
             handler()
 
 
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A short block that no signal cuts in two, not even one that has no handler and ends the process.
+
+    Only the main thread can put signals off. A handler does not interrupt another thread, but the process's end does.
+    """
+    with deferred(), ExitStack() as stack:
+        for number in _FATAL if _is_main_thread() else ():
+            if signal.getsignal(number) is signal.SIG_DFL and not any(_native(number).raw[:8]):
+                stack.callback(signal.signal, number, signal.SIG_DFL)
+                signal.signal(number, _Deferring(_die))
+        if not SERVE_PEERS.on:
+            stack.callback(_replace_handlers, _unwrap)
+            _replace_handlers(_wrap)
+        yield
+
+
 @SERVE_PEERS.installs("torch")
 @contextmanager
 def _deferring_handlers() -> Iterator[None]:
     """Put a `_Deferring` around each handler, out of sight of the program."""
-    install, look_up, sigaction = signal.signal, signal.getsignal, ctypes.CDLL(None).sigaction
-
-    def replace_all(change: Callable[[Any], Any]) -> None:
-        for number in signal.valid_signals() if threading.current_thread() is threading.main_thread() else ():
-            if (new := change(old := look_up(number))) is not old:
-                # Python would also replace what the system calls first, which may be faulthandler's or a library's.
-                sigaction(number, None, native := ctypes.create_string_buffer(_SIGACTION_SIZE))
-                with suppress(OSError, ValueError):
-                    install(number, new)
-                sigaction(number, native, None)
-
-    replace_all(_wrap)
+    _replace_handlers(_wrap)
     try:
         with (
             wrapped(signal, "signal", _install, aliases=True),
@@ -84,7 +91,30 @@ def _deferring_handlers() -> Iterator[None]:
         ):
             yield
     finally:
-        replace_all(_unwrap)
+        _replace_handlers(_unwrap)
+
+
+def _replace_handlers(change: Callable[[Any], Any]) -> None:
+    for number in signal.valid_signals() if _is_main_thread() else ():
+        if (new := change(old := signal.getsignal(number))) is not old:
+            native = _native(number)  # Python would replace that too, and it may be faulthandler's or a library's.
+            with suppress(OSError, ValueError):
+                signal.signal(number, new)
+            ctypes.CDLL(None).sigaction(number, native, None)
+
+
+def _native(number: int) -> ctypes.Array[ctypes.c_char]:
+    """The system's `struct sigaction`. It begins with the handler's address, which is 0 for the default action."""
+    ctypes.CDLL(None).sigaction(number, None, action := ctypes.create_string_buffer(_SIGACTION_SIZE))
+    return action
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _die(number: int, _: FrameType | None) -> None:
+    signal.raise_signal(number)
 
 
 def _install(original: Callable[..., object], signalnum: int, handler: object) -> object:

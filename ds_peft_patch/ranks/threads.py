@@ -12,6 +12,8 @@ from typing import Any, ClassVar
 
 import torch
 
+from ds_peft_patch.errors import warn_once
+
 _LIBRARIES = {"ds_peft_patch", "torch", "deepspeed", "peft", "transformers", "accelerate", "diffusers", "trl"}
 THREAD_PREFIX = "ds_peft_patch"
 
@@ -66,6 +68,11 @@ def is_our_thread() -> bool:
     return threading.current_thread().name.startswith(THREAD_PREFIX)
 
 
+def are_others() -> bool:
+    """Whether the program has a thread beside this one."""
+    return sum(not each.name.startswith(THREAD_PREFIX) for each in threading.enumerate()) > 1
+
+
 def is_background_thread() -> bool:
     """Whether this thread runs beside the one that builds and trains the models. On a GPU, backward has its own."""
     me = threading.get_ident()
@@ -85,6 +92,11 @@ def whereabouts() -> tuple[str, str]:
         if package in _LIBRARIES - {"ds_peft_patch"} and "wrap" not in name and not name.startswith("_"):
             call = f"{'dist' if 'distributed' in module else package}.{name}"
     return call, "end of script"
+
+
+def warn_at_line(message: str) -> None:
+    """Once for each of the user's lines."""
+    warn_once(f"{whereabouts()[1]}: {message}")
 
 
 def doing(what: str) -> str:

@@ -36,11 +36,11 @@ class Transport:
         self.ranks, self.rank, self.size = ranks, ranks.index(dist.get_rank()), len(ranks)
         self._group_timeout = group_timeout
         self._broken = ""  # why no further round can be played
-        self._links = rendezvous.connect(ranks, min(self.timeout(), 86400))
-        self.gossip = Gossip(self._links)
+        self.links = rendezvous.connect(ranks, patience_to_connect(group_timeout))
+        self.gossip = Gossip(self.links)
 
     def timeout(self) -> float:
-        return settings.timeout(at_least=self._group_timeout)
+        return settings.timeout(max(self._group_timeout, settings.DEFAULT_TIMEOUT))
 
     @contextlib.contextmanager
     def in_round(self) -> Iterator[None]:
@@ -70,7 +70,7 @@ class Transport:
             outgoing = own if (self.rank - distance) % self.size in readers else []
             incoming = [table[(self.rank + distance) % self.size] for table in tables]
             if outgoing or incoming:
-                self._links.shift(distance, map(_bytes, outgoing), map(_bytes, incoming), self._idling())
+                self.links.shift(distance, map(_bytes, outgoing), map(_bytes, incoming), self._idling())
 
     def wait(self, work: dist.Work) -> None:
         """Finish a gloo collective, or raise once a rank is known to be lost."""
@@ -104,7 +104,7 @@ class Transport:
 
     def close(self) -> None:
         self.gossip.close()
-        self._links.close()
+        self.links.close()
 
     def _give_up(self, cause: BaseException) -> None:
         self._broken = self._broken or describe(cause)
@@ -119,10 +119,10 @@ class Transport:
             received += bytes(_LENGTH.unpack(header)[0])
             yield memoryview(received)
 
-        for distance in self._links.distances:
+        for distance in self.links.distances:
             count, received = min(distance, self.size - distance), bytearray()
             part = b"".join(data.splitlines(keepends=True)[:count]) if lines else data[: count * width]
-            self._links.shift(distance, [memoryview(_LENGTH.pack(len(part)) + part)], incoming(received), idle)
+            self.links.shift(distance, [memoryview(_LENGTH.pack(len(part)) + part)], incoming(received), idle)
             data += received
         return data
 
@@ -153,6 +153,11 @@ def timeout_of(group: dist.ProcessGroup) -> float:
     with contextlib.suppress(AttributeError, RuntimeError):  # Not every backend has options.
         return max(group._get_backend(device).options._timeout.total_seconds() for device in group._device_types)
     return 0
+
+
+def patience_to_connect(group_timeout: float) -> float:
+    """Without the plugin the rank would be in a collective, and would give up after the group's timeout."""
+    return min(settings.timeout(group_timeout or settings.DEFAULT_TIMEOUT), 86400)
 
 
 def _bytes(row: Tensor) -> memoryview:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ds_peft_patch import activity
+from ds_peft_patch.ranks import signals
 from ds_peft_patch.ranks.threads import is_background_thread
 from ds_peft_patch.saving import staging, streaming
 from ds_peft_patch.weights import Weight, gather, transfer, weights_among
@@ -47,7 +48,8 @@ class Save:
             with _one_writer_a_disk(weights, target, hidden) as chosen, stack.pop_all():
                 if hidden and chosen:
                     self._write_into(hidden, target)
-                    staging.publish(hidden, target)
+                    with signals.uninterrupted():
+                        staging.publish(hidden, target)
                     activity.count("adapters saved whole" if self.state is None else "models saved whole")
         return None
 

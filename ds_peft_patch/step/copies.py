@@ -13,7 +13,8 @@ from ds_peft_patch.wrapping import Call
 
 @DEEPCOPY.wraps("torch:nn.Module.__getstate__")
 def _get_state(call: Call[ModuleState]) -> ModuleState:
-    return hooks.without_engine(call())
+    """Without what gathers for the original. dill would follow that in circles, and into the engine."""
+    return engineless.without_routes(hooks.without_engine(call()))
 
 
 @DEEPCOPY.wraps("torch:nn.Module.__setstate__")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor, nn
 
-from ds_peft_patch.errors import UnsupportedError
+from ds_peft_patch.errors import UnsupportedError, warn_once
 from ds_peft_patch.step import engineless, hooks
 from ds_peft_patch.step.engine_runner import EngineRunner
 from ds_peft_patch.step.fetcher import Fetcher
@@ -38,6 +38,7 @@ class Engine:
         self.root: nn.Module = offload.module
         self.deepspeed: Callable[[], DeepSpeedEngine | None] = lambda: None  # a weak reference
         self.lockstep: GradientQueue | None = None  # if ranks may diverge
+        self.lockstep_ends = False  # at the next optimizer step
         self.budget: int = offload._max_available_parameters_in_numel
         self.stream = offload._DeepSpeedZeRoOffload__allgather_stream  # on which it gathers
         if (weight := first_weight(self.root)) and (known := streams.start(weight.rank_device)):
@@ -79,12 +80,22 @@ class Engine:
         elif weight.optimizer:
             self.outside[weight] = grad.detach().clone(memory_format=torch.contiguous_format)
 
+    def undo_cast(self) -> None:
+        """Before a training forward. The optimizer's buffers cannot follow a cast, and DeepSpeed goes on without it."""
+        if any(weight.engine is self for weight in Weights.current.cast):
+            dtypes = {w: w.engine_dtype for w in weights_in(self.root) if w.engine_dtype not in (None, w.dtype)}
+            convert.cast(dtypes, "casting the weights back for training")
+            warn_once(
+                "trained weights were cast after deepspeed.initialize, and are now cast back to go on training. "
+                "To train in another dtype, set it in the DeepSpeed config."
+            )
+
     def refuse_cast_weights(self) -> None:
         """A step would update buffers that the cast shards have left."""
         if any(weight.engine is self for weight in Weights.current.cast):
             raise UnsupportedError(
-                "trained weights were cast to another dtype after deepspeed.initialize, and the optimizer's buffers "
-                "cannot follow.\nCast them back before training on, or cast before deepspeed.initialize."
+                "trained weights were cast to another dtype in the middle of a step, and the optimizer's buffers "
+                "cannot follow.\nCast them after engine.step(), or before deepspeed.initialize."
             )
 
     def end_uses(self) -> None:
@@ -100,24 +111,35 @@ class Engine:
             return True
         return not all(map(weight_of, params)) or any(engine_of(module) is not self for module in self.root.modules())
 
-    def absorb_additions(self) -> None:
-        """Partition and hook what was added after `deepspeed.initialize`, such as a second adapter."""
+    def absorb_additions(self, *, must: bool = False) -> None:
+        """Partition and hook what all ranks have added after `deepspeed.initialize`, such as a second adapter.
+
+        What one rank has added alone is left as it is, but DeepSpeed's step `must` have all parameters partitioned.
+        """
         if not self.changed:
             return
-        if fresh := [param for param in self.root.parameters() if not weight_of(param)]:
-            anchor = weights_in(self.root)[0]
-            with write.writing([anchor], "running a model with a newly added adapter or module"):
+        new = [module for module in self.root.modules() if engine_of(module) is not self]
+        fresh = [param for param in self.root.parameters() if not weight_of(param)]
+        unhooked = [module for module in new if next(module.parameters(), None) is not None]
+        for module in new:
+            hooks.allow_flag(module)
+        if fresh or unhooked:
+            anchor, count = weights_in(self.root)[0], sum(param.numel() for param in fresh)
+            what = f"running a model with {len(unhooked)} new modules and {count:,} new parameters"
+            with write.writing([anchor], what, optional=not (fresh and must)) as agreed:
+                if not agreed:
+                    self.changed = bool(fresh)
+                    return
                 convert.partition_alike(anchor, fresh)
-        if unhooked := [module for module in self.root.modules() if engine_of(module) is not self]:
             self._own(unhooked)
             hooks.add(self.offload, unhooked)
-        if fresh or unhooked:
             self.forget_trace()
-        self._own(self.root.modules())
-        if engine := self.deepspeed():  # Its checkpoints look frozen parameters up here.
-            engine.param_names = {param: name for name, param in self.root.named_parameters()}
-        self.changed = False
-        self.runner.uninstall()
+        self._own([module for module in self.root.modules() if engine_of(module) is self])
+        self.changed, names = False, {param: name for name, param in self.root.named_parameters()}
+        if names != getattr(engine := self.deepspeed(), "param_names", None) or unhooked:
+            self.runner.uninstall()
+        if engine:  # Its checkpoints look frozen parameters up here.
+            engine.param_names = names
 
     def forget_trace(self) -> None:
         """Have DeepSpeed record anew the order of modules, by which it prefetches."""

@@ -79,7 +79,7 @@ class EngineRunner(Runner):
         self.install()
         if self._in_backward:  # That backward has failed.
             self.clear()
-        keeps = (trains and torch.is_grad_enabled()) or (self._generating and self._all_fit)
+        keeps = trains or (self._generating and self._all_fit)
         self.fetcher.room, self._in_forward = self._room if keeps else 0, True
         self._hook_ids = hooks.ids_of(self._offload, self._hook_ids)
         try:

@@ -48,7 +48,8 @@ class EnginelessRunner(Runner):
             transfer.channel_of(weights[0]).peers_may_read = True
         super().hold(frame, weights, fetched_as)
         for weight in weights if torch.is_grad_enabled() else ():
-            weight.refuse_gradients(frame.block.name)
+            if weight.state is not State.OPEN:  # That one gets a whole gradient without the plugin too.
+                weight.refuse_gradients(frame.block.name)
 
     def read_in_backward(self, block: Block, weight: Weight) -> Tensor:
         value = self.fetcher.get(block).get(weight.id) if in_backward() and weight.state is State.RELEASED else None
@@ -119,11 +120,14 @@ def restore(module: nn.Module) -> None:
     if is_adopted(module):
         vars(module)["_parameters"] = dict(module._parameters.items())
     _ROUTE.detach(module)
-    forward = vars(module).get("forward")
-    # By its globals: functools.wraps gives a forward the module and the name of the one that it wraps.
-    ours = isinstance(forward, MethodType) and getattr(forward.__func__, "__globals__", None) is globals()
-    if ours and vars(module)["forward"].__self__ is module:
+    if _is_routed(vars(module).get("forward")) and vars(module)["forward"].__self__ is module:
         del vars(module)["forward"]
+
+
+def without_routes(state: hooks.ModuleState) -> hooks.ModuleState:
+    if type(state.get("_parameters")) is not GatheringParameters:
+        return state
+    return {name: value for name, value in state.items() if name != "_call_impl" and not _is_routed(value)}
 
 
 @contextmanager
@@ -137,6 +141,11 @@ def bypassing_engine(root: nn.Module) -> Iterator[None]:
             stack.callback(restore, module)
             _take_over(module)
         yield
+
+
+def _is_routed(forward: object) -> bool:
+    """By its globals: functools.wraps gives a forward the module and the name of the one that it wraps."""
+    return type(forward) is MethodType and getattr(forward.__func__, "__globals__", None) is globals()
 
 
 def _take_over(module: nn.Module) -> None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from ds_peft_patch.errors import UnsupportedError
+from ds_peft_patch.errors import UnsupportedError, warn_once
 from ds_peft_patch.patches import REQUIRES_GRAD
 from ds_peft_patch.upstream import DeepSpeedEngine, Optimizer
 from ds_peft_patch.weights import Weight, placeholders, weights_among
@@ -63,8 +63,9 @@ def save(optimizer: Optimizer, group: int) -> None:
     if (state := _state(optimizer)) and state.frozen:
         mine = [weight for weight in weights_among(optimizer.fp16_groups[group]) if weight in state.frozen]
         if odd := [weight.format.value for weight in mine if not weight.is_plain]:
-            raise UnsupportedError(f"weights that are {odd[0]} were frozen during the run.\nStart a new engine.")
+            return warn_once(f"weights that are {odd[0]} were frozen during the run, and may still move.")
         state.saved = {w: {key: part.clone() for key, part in _parts(optimizer, w).items()} for w in mine}
+    return None
 
 
 def restore(optimizer: Optimizer, group: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -72,6 +73,12 @@ def add(offload: Offload, modules: Sequence[nn.Module]) -> None:
             parameter_offload._init_external_params(module)
             parameter_offload._inject_parameters(module, parameter_offload.ZeROOrderedDict)
             register(module, count=count)
+
+
+def allow_flag(module: nn.Module) -> None:
+    """Older releases set `_in_forward` on the `_parameters` of every module, and crash on a plain dict."""
+    if type(module._parameters) is dict:
+        vars(module)["_parameters"] = OrderedDict(module._parameters)
 
 
 def remove(module: nn.Module) -> None:

@@ -99,6 +99,8 @@ def _start_optimizer(
     freezing.start(optimizer, init_optimizer)
     with write.by_deepspeed(weights_in(module), "in deepspeed.initialize"):
         call()
+    for param in [param for param in getattr(init_optimizer, "state", ()) if weight_of(param)]:
+        del init_optimizer.state[param]  # The optimizer has made it for the whole weight, and now steps flat shards.
 
 
 @CORE.wraps(f"{OFFLOAD}.setup_zero_stage3_hooks")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from ds_peft_patch import activity, settings
 from ds_peft_patch.architectures.uniformity import is_uniform
 from ds_peft_patch.errors import warn_once
 from ds_peft_patch.patches import LOCKSTEP
+from ds_peft_patch.ranks import setup
 from ds_peft_patch.step import gradients
 from ds_peft_patch.step.engine import Engine, engine_of_weight
 from ds_peft_patch.upstream import DeepSpeedEngine
@@ -21,18 +22,32 @@ from ds_peft_patch.wrapping import Call, replaced
 
 def start_if_needed(engine: Engine, deepspeed: DeepSpeedEngine) -> None:
     """Whether ranks can diverge depends on the model and the config."""
-    if not LOCKSTEP.on or engine.has_foreign_step:
-        return
-    weights, wanted = weights_in(engine.root), settings.lockstep()
-    if wanted is False or not weights or dist.get_world_size() == 1 or (wanted is None and is_uniform(engine.root)):
-        return
-    if obstacle := _obstacle(deepspeed, weights):
-        warn_once(f"lockstep is off, because {obstacle}. Every rank must run the same modules in the same order.")
+    if not (weights := weights_in(engine.root)) or dist.get_world_size() == 1:
         return
     channel = transfer.channel_of(weights[0])
-    if channel.transport:
+    wanted = LOCKSTEP.on and not engine.has_foreign_step and settings.lockstep()
+    wanted = not is_uniform(engine.root) if wanted is None else wanted
+    mine = {**setup.mine(), "lockstep (DS_PEFT_PATCH_LOCKSTEP)": "on" if wanted else "off"}
+    setup.require_equal(channel.write("starting an engine", "setup", note=mine).notes)
+    if wanted and (obstacle := _obstacle(deepspeed, weights)):
+        warn_once(f"lockstep is off, because {obstacle}. Every rank must run the same modules in the same order.")
+    elif wanted:
+        _start(engine, deepspeed, weights)
+
+
+def start_until_step(engine: Engine) -> None:
+    """At a forward that only some ranks make with grad. The others may be keeping them company, or evaluating alone
+    before they make the same forward. Only lockstep is right for both."""
+    deepspeed, weights = engine.deepspeed(), weights_in(engine.root)
+    if LOCKSTEP.on and deepspeed and not engine.has_foreign_step and not _obstacle(deepspeed, weights):
+        _start(engine, deepspeed, weights)
+        engine.lockstep_ends = True
+
+
+def _start(engine: Engine, deepspeed: DeepSpeedEngine, weights: list[Weight]) -> None:
+    if (channel := transfer.channel_of(weights[0])).transport:
         engine.lockstep = gradients.GradientQueue(deepspeed.optimizer, weights[0])
-        channel.in_lockstep = True
+        channel.in_lockstep += 1
 
 
 def gather_blocking(call: Call[object], params: Sequence[nn.Parameter]) -> object:
@@ -57,14 +72,20 @@ def fetch(call: Call[object], params: Iterable[nn.Parameter]) -> object:
     return _in_round(call, params, "coalesced", served)
 
 
-def in_step(engine: Engine) -> AbstractContextManager[None]:
+@contextmanager
+def in_step(engine: Engine) -> Iterator[None]:
     """Around the optimizer step. It begins with a round of its own, so its collectives need none."""
     if not engine.lockstep:
-        return nullcontext()
+        yield
+        return
     if (channel := engine.lockstep.channel).has_served:
         channel.has_served = False
         activity.count("steps in which ranks diverged")
-    return channel.agreed()
+    with channel.agreed():
+        yield
+    if engine.lockstep_ends:
+        engine.lockstep, engine.lockstep_ends, channel.in_lockstep = None, False, channel.in_lockstep - 1
+        engine.forget_trace()
 
 
 def _obstacle(deepspeed: DeepSpeedEngine, weights: Sequence[Weight]) -> str:

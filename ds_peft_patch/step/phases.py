@@ -74,12 +74,15 @@ def _forward(method: Method, model: nn.Module, args: tuple[Any, ...], kwargs: di
             failures.drop_failed_batch(engine)
         engine.absorb_additions()
         pointers.expire()
-        if not recomputes and not _meet_for_forward(engine, model):
+        together, all_train = (True, False) if recomputes else _meet_for_forward(engine, model)
+        if not together:
             stack.enter_context(engineless.bypassing_engine(model))  # as in an uneven evaluation
             return method(model, *args, **kwargs)
+        if all_train:
+            engine.undo_cast()
         if not recomputes:
             stack.enter_context(failures.in_forward(engine))
-            stack.enter_context(engine.runner.forward(engine.trains))
+            stack.enter_context(engine.runner.forward(all_train))
         stack.enter_context(hooks.gathering_on_access(model))
         return method(model, *args, **kwargs)
 
@@ -146,7 +149,7 @@ def _backward(call: Call[T], deepspeed: DeepSpeedEngine, /, loss: Tensor) -> T:
         if engine.lockstep:  # The ranks meet at the end.
             loss = engine.lockstep.with_graph(loss, deepspeed)
         else:
-            _meet(engine, "starting backward", "backward")
+            _meet_for_backward(engine)
         try:
             result = call(loss=loss)
         except BaseException:
@@ -211,7 +214,7 @@ def _release_all(call: Call[None], offload: Offload, /) -> None:
         return call()
     with label("release_all"):
         engine.runner.clear()
-        engine.absorb_additions()
+        engine.absorb_additions(must=True)
         with overhead.releasing_blocks(engine):
             return call()
 
@@ -258,28 +261,35 @@ def _become_trainer(engine: Engine) -> None:
     threads.trainer = threading.get_ident()
 
 
-def _meet(engine: Engine, what: str, key: str, amount: int = 0) -> Reply:
+def _meet_for_backward(engine: Engine) -> None:
     """Before DeepSpeed's collectives, in which a rank that never comes means a hang."""
-    if not (weight := first_weight(engine.root)):
-        return Reply(agreed=True)
-    with label("meet"):
-        return transfer.channel_of(weight).reduce(what, (key, weight.id), amount=amount)
+    if weight := first_weight(engine.root):
+        with label("meet"):
+            transfer.channel_of(weight).reduce("starting backward", ("backward", weight.id))
 
 
-def _meet_for_forward(engine: Engine, model: nn.Module) -> bool:
-    """Whether the engine may gather for this forward. Without lockstep, that needs all ranks."""
+def _meet_for_forward(engine: Engine, model: nn.Module) -> tuple[bool, bool]:
+    """Whether the engine may gather for this forward, and whether all ranks may follow it by a backward.
+
+    Without lockstep the first needs all ranks, with grad on or off. One that trains cannot do without them.
+    """
+    trains, failed = torch.is_grad_enabled() and engine.trains, engine.failed_at is not None
     if not (weight := first_weight(model)):
-        return True
-    what, failed = f"running {type(model).__name__}", engine.failed_at is not None
-    if engine.lockstep:
-        reply = Reply(agreed=True)
-    elif torch.is_grad_enabled() and engine.trains:
-        reply = _meet(engine, what, "forward", failed)
-    else:  # A rank that keeps the model whole would skip gathers that the others make.
-        key = weight.id, weight.state in (State.IN_USE, State.OPEN)
-        reply = transfer.channel_of(weight).together(what, key, amount=failed, patient=True)
+        return True, trains
+    channel, what, flags = transfer.channel_of(weight), f"running {type(model).__name__}", 2 * failed + trains
+    # A rank that keeps the model whole would skip gathers that the others make.
+    key = "forward", weight.id, weight.state in (State.IN_USE, State.OPEN)
+    with label("meet"):
+        if engine.lockstep:
+            reply = Reply(agreed=True, amounts=[flags])
+        elif trains:
+            reply = channel.reduce(what, key, amount=flags)
+        else:
+            reply = channel.together(what, key, [], amount=flags, patient=True)
     if not reply.agreed:
         failures.refuse_if_left_behind(engine)
-    elif failed or any(reply.amounts):
+    elif max(reply.amounts) > 1:
         failures.start_afresh(engine)
-    return reply.agreed
+    if reply.agreed and len({amount % 2 for amount in reply.amounts}) > 1:
+        lockstep.start_until_step(engine)
+    return reply.agreed, all(amount % 2 for amount in reply.amounts)

@@ -8,14 +8,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 
+from ds_peft_patch.patches import CORE
 from ds_peft_patch.step.state import thread
-from ds_peft_patch.weights import Weight, gather, placeholders, weight_of
-from ds_peft_patch.wrapping import wrapped
+from ds_peft_patch.weights import State, Weight, gather, placeholders, weight_of
+from ds_peft_patch.wrapping import replaced, wrapped
 
 Reader = Callable[[Weight], Tensor]  # gives the whole of a weight in backward
 _HookPair = tuple[Callable[[Tensor], object], Callable[[object], Tensor]]
 _ORDINARY = (Tensor, nn.Parameter)
+_OWN_MARKS = ("ds_tensor", "_zero_patch")  # They would make a copy pass for a partitioned parameter.
 _TOP_HOOKS = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # from torch 2.8
 
 
@@ -116,6 +119,60 @@ def following_hooks() -> Iterator[None]:
         for name, wrapper in () if _TOP_HOOKS else (("push", push), ("pop", pop)):
             stack.enter_context(wrapped(torch._C._autograd, f"_{name}_saved_tensors_default_hooks", wrapper))
         yield
+
+
+@CORE.installs("torch", uses=[f"_C._autograd._saved_tensors_hooks_{verb}" for verb in ("disable", "enable")])
+@contextmanager
+def _giving_way_to_torch_func() -> Iterator[None]:
+    """It refuses to run under saved-tensor hooks. So ours go meanwhile, and autograd saves as it does without us."""
+
+    def disable(original: Callable[..., None], *args: Any) -> None:
+        if _are_ours(hooks := _hooks_in_force()):
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+            thread.suspended_hooks.append(hooks)
+        original(*args)
+
+    def enable(original: Callable[[], None]) -> None:
+        original()
+        if thread.suspended_hooks:
+            torch._C._autograd._push_saved_tensors_default_hooks(*thread.suspended_hooks.pop())
+
+    with (
+        wrapped(torch._C._autograd, "_saved_tensors_hooks_disable", disable),
+        wrapped(torch._C._autograd, "_saved_tensors_hooks_enable", enable),
+    ):
+        yield
+
+
+@CORE.installs("torch", uses=["autograd.function.BackwardCFunction", "_C._FunctionBase.saved_tensors"])
+@contextmanager
+def _returning_parameters() -> Iterator[None]:
+    """Under hooks, a custom function gets back a new tensor for each that it has saved, without its attributes."""
+    context, unpack = torch.autograd.function.BackwardCFunction, torch._C._FunctionBase.saved_tensors.__get__
+
+    def save(original: Callable[..., None], ctx: FunctionCtx, *tensors: Tensor | None) -> None:
+        original(ctx, *tensors)
+        if thread.watched:
+            ctx._zero_patch_saved = [weight_of(tensor) for tensor in tensors]
+
+    def saved_tensors(ctx: FunctionCtx) -> tuple[Tensor | None, ...]:
+        values = unpack(ctx)
+        weights = vars(ctx).get("_zero_patch_saved")
+        return tuple(map(_as_parameter, weights, values)) if weights else values
+
+    with (
+        wrapped(FunctionCtx, "save_for_backward", save),
+        replaced(context, "saved_tensors", property(saved_tensors)),
+    ):
+        yield
+
+
+def _as_parameter(weight: Weight | None, value: Tensor) -> Tensor:
+    if not weight or weight.state in (State.IN_USE, State.OPEN):
+        return weight.param if weight else value
+    if value is not weight.param:
+        vars(value).update({name: mark for name, mark in vars(weight.param).items() if name not in _OWN_MARKS})
+    return value
 
 
 def by_reference() -> AbstractContextManager[None]:

@@ -31,6 +31,7 @@ class _InModels(ThreadState):
         self.layout: dict[nn.Module, Block | None] = {}  # the modules of the running models that have no engine
         self.watched: dict[int, list[Place]] = {}  # by storage: whole weights that autograd must not keep
         self.saving_hooks: list[Any] = []  # autograd's pairs of saved-tensor hooks, before torch 2.8
+        self.suspended_hooks: list[Any] = []  # our pair, while torch.func runs
 
 
 thread = _InModels()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from ds_peft_patch.patches import GATHER_CONTEXT
 from ds_peft_patch.ranks.protocol import digest
 from ds_peft_patch.upstream import GATHERED, GatheredParameters
-from ds_peft_patch.weights import gather, storing, transfer, write
+from ds_peft_patch.weights import gather, partials, storing, transfer, write
 from ds_peft_patch.weights.finding import weights_among
 from ds_peft_patch.weights.state import Weights, thread
 from ds_peft_patch.weights.weight import Hold, Weight, placeholders
@@ -70,9 +70,9 @@ def _leave(call: Call[None], context: GatheredParameters, /) -> None:
         for weight in entry.weights:
             stack.callback(weight.let_go, Hold.CONTEXT)
         if not vars(context).get("_param_versions"):  # That is DeepSpeed's own check, which raises on such a write.
-            write.keep_changes(write.unstored(entry.weights), _CHANGING, suspect=suspect)
+            write.keep_read_only_changes(entry.weights, suspect=suspect)
         for weight in write.unstored(entry.weights):
-            weight.written = False
+            weight.written, weight.merged = False, None
     return None
 
 
@@ -97,7 +97,7 @@ def _store(call: Call[None], context: GatheredParameters, entry: _Entry) -> None
     """The end of a context that has a modifier rank."""
     deferred, channel = thread.deferred.pop(), transfer.channel_of(entry.weights[0])
     for weight in [*entry.weights, *deferred]:
-        weight.written = False
+        weight.written, weight.merged = False, None
         weight.let_go(Hold.MODIFIER)
     with write.changing(entry.weights):
         ids = [weight.id for weight in entry.weights]
@@ -108,7 +108,7 @@ def _store(call: Call[None], context: GatheredParameters, entry: _Entry) -> None
                 dist.broadcast(weight.data, context.src_rank, group=weight.group)
                 storing.store(weight, weight.data)
             if context.params:
-                with placeholders():
+                with placeholders(entry.weights):
                     call()
         for weight in entry.weights:
             if weight not in entry.outer and weight.is_plain:  # Otherwise the next optimizer step undoes the write.
@@ -119,7 +119,9 @@ def _store_deferred(mine: list[Weight], notes: dict[int, list[int]]) -> None:
     """transformers initializes a module on rank 0 with only its own weights gathered, and may set its children's."""
     weights = [Weights.current.by_id[key] for key in sorted({key for keys in notes.values() for key in keys})]
     values = {weight: weight.data if weight in mine else weight.data.new_empty(weight.shape) for weight in weights}
-    write.commit(values, _CHANGING, [write.fingerprint(weight.data) if weight in mine else None for weight in weights])
+    write.commit(
+        values, _CHANGING, [partials.fingerprint(weight.data) if weight in mine else None for weight in weights]
+    )
     for weight in mine:
         if not weight.users:
             weight.release()

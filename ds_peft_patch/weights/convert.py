@@ -8,14 +8,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import Tensor, nn
 
-from ds_peft_patch.errors import UnsupportedError
 from ds_peft_patch.patches import DTYPE_CAST, LOAD_STATE_DICT
+from ds_peft_patch.ranks.threads import warn_at_line
 from ds_peft_patch.weights import gather, storing, write
 from ds_peft_patch.weights.alias import Intercepted
 from ds_peft_patch.weights.finding import weight_of, weights_among, weights_in
 from ds_peft_patch.weights.gather import StateDict
 from ds_peft_patch.weights.state import Weights, thread
-from ds_peft_patch.weights.weight import Weight, placeholders, shows_placeholders
+from ds_peft_patch.weights.weight import State, Weight, placeholders, shows_placeholders
 from ds_peft_patch.wrapping import Call, T, as_wrapper, replaced, unless, wrapped
 
 
@@ -90,13 +90,18 @@ def cast(dtypes: dict[Weight, torch.dtype], what: str) -> None:
 @contextmanager
 def casting(weights: Sequence[Weight], what: str) -> Iterator[None]:
     """The shards of `weights` follow whatever dtype the block gives the parameters."""
-    if odd := [weight.format.value for weight in weights if not weight.is_plain]:
-        raise UnsupportedError(f"{what} would change weights that are {odd[0]}.\nLoad the model in the wanted dtype.")
-    cut_aliases(weights, what)
-    with write.writing(weights, what) as agreed:
+    dtypes, plain = [weight.dtype for weight in weights], all(weight.is_plain for weight in weights)
+    cut_aliases(weights if plain else [], what)
+    with write.writing(weights if plain else [], what, optional=True) as agreed:
         yield
-        for weight in weights if agreed else ():
+        for weight in weights if agreed and plain else ():
             _cast_shard(weight)
+    if not (agreed and plain) and not all(weight.state is State.OPEN for weight in weights):
+        for weight, dtype in zip(weights, dtypes, strict=True):
+            weight.data = weight.data.to(dtype)
+            weight.guard_placeholder()
+        cause = "only some ranks do so" if plain else "DeepSpeed has quantized or swapped them"
+        warn_at_line(f"{what} leaves its partitioned weights as they are, since {cause}. Load it in the wanted dtype.")
 
 
 def forget_optimizer_slot(weight: Weight) -> None:
@@ -107,6 +112,8 @@ def forget_optimizer_slot(weight: Weight) -> None:
 def reshape(weight: Weight, value: Tensor, what: str) -> None:
     """Give a weight a `value` of another shape. An engine has laid out its buffers for the old one."""
     if weight.engine or weight.quantization or not weight.is_plain:
+        if value.numel() == 1:  # Scripts free a model like this.
+            return warn_at_line(f"{what} is ignored, as the weight cannot take another shape.")
         write.refuse_other_shape({weight: value}, what)
     cut_aliases([weight], what)
     with write.writing([weight], f"{what}, to make its shape {tuple(value.shape)}"):
@@ -118,6 +125,7 @@ def reshape(weight: Weight, value: Tensor, what: str) -> None:
         del weight.param.ds_id, weight.param._zero_patch, Weights.current.by_id[weight.id]
         weight.param.ds_tensor = None
         partition_alike(weight, [weight.param])
+    return None
 
 
 @torch.no_grad()
@@ -140,6 +148,8 @@ def cut_aliases(weights: Sequence[Weight], what: str) -> None:
 def _cast_shard(weight: Weight) -> None:
     """Give the shard the parameter's dtype. A trained one leaves its optimizer slot until it is cast back."""
     shard = weight.padded_shard
+    if weight.engine and not weight.engine_dtype:
+        weight.engine_dtype = shard.dtype
     if weight.optimizer_slot is None and weight.optimizer and weight.engine:
         weight.optimizer_slot = shard
         Weights.current.cast.add(weight)
@@ -148,4 +158,4 @@ def _cast_shard(weight: Weight) -> None:
         forget_optimizer_slot(weight)
     else:
         weight.param.ds_tensor.data = shard.to(weight.dtype)
-    storing.shard_changed(weight)
+    storing.shard_changed(weight, keep_precision=True)

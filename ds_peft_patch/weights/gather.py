@@ -71,7 +71,7 @@ def _fetch_some(channel: Channel, weights: Sequence[Weight], what: str) -> dict[
 def _through_deepspeed(weight: Weight) -> Tensor:
     """A collective, for the formats that only DeepSpeed can swap in or dequantize."""
     make_current(weight.rank_device)
-    with placeholders(), released_on_error([weight]):
+    with placeholders([weight]), released_on_error([weight]):
         weight.param.all_gather_coalesced([weight.param], quantize=weight.format is Format.QUANTIZED).wait()
         value = weight.data.clone() if weight.group.size() == 1 else weight.data
         weight.param.partition()

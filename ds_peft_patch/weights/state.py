@@ -24,7 +24,6 @@ class Weights:
         self.cast: weakref.WeakSet[Weight] = weakref.WeakSet()  # those that a cast has moved out of optimizer slots
         self.intercept: Callable[[Weight], object] | None = None  # makes a new weight answer for the whole
         self.exposed: dict[Weight, tuple[Tensor, int]] = {}  # whole copies behind raw pointers, and their checksums
-        self.addresses: dict[Weight, Tensor] = {}  # untouched memory, for code that only compares pointers
         self.streams: Streams | None = None  # on a GPU
 
 

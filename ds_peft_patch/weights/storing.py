@@ -21,7 +21,7 @@ def store(weight: Weight, value: Tensor, *, keep_precision: bool = False) -> Non
         weight.data.copy_(value)
     part = value.reshape(-1)[start:stop]
     if weight.format is Format.NVME:
-        with placeholders():
+        with placeholders([weight]):
             _store_through_deepspeed(weight, value)
     else:
         weight.shard.copy_(part)
@@ -54,9 +54,9 @@ def _update_master(weight: Weight, part: Tensor, keep_precision: bool) -> None:
     # DeepSpeed's setter ignores a parameter that set_adapter has frozen, yet the next step copies its master.
     param.requires_grad = True
     try:
-        if keep_precision and part.dtype != torch.float32:
+        if keep_precision and (rounding := weight.engine_dtype or part.dtype) != torch.float32:
             master = safe_get_local_fp32_param(param)[: len(part)].to(part.device)
-            part = master.where(master.to(part.dtype) == part, part)
+            part = master.where(master.to(rounding) == part, part)
         safe_set_local_fp32_param(param, nn.functional.pad(part, (0, weight.shard_numel - len(part))))
     finally:
         param.requires_grad = trainable

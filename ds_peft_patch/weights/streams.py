@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
+from ds_peft_patch.ranks.counter import Counts, is_reached
 from ds_peft_patch.ranks.peers import Peers
 from ds_peft_patch.weights.state import Weights
 
@@ -34,8 +35,8 @@ class Streams:
         self._theirs: list[Stream] = [self.current()]
         self._gathering: list[Stream] = []
         self._own = self._draw()
-        # Writes that may not have run yet, each with the collectives that were queued before it.
-        self._writes: list[tuple[dict[Channel, int], Event]] = []
+        # Writes that may not have run yet, each with the collectives that it is queued behind.
+        self._writes: list[tuple[dict[Channel, Counts], Event]] = []
         # By stream, the last read of shards that may not have run yet. Those of shards on the host are kept apart.
         self._reads: dict[Stream, Event] = {}
         self._uploads: dict[Stream, Event] = {}
@@ -63,21 +64,21 @@ class Streams:
 
     def note_write(self) -> None:
         event = self._mark()
-        counts = {channel: channel.counter.read() for channel in Peers.current.channels.values()}
+        counts = {channel: channel.counter.position().needed for channel in Peers.current.channels.values()}
         self._writes = [*(old for old in self._writes if old[0] != counts and not old[1].query()), (counts, event)]
         for stream in self._gathering:  # DeepSpeed's next gather would not wait for it.
             stream.wait_event(event)
 
     @contextmanager
-    def beside(self, channel: Channel, entered: int) -> Iterator[None]:
-        """Read shards for a rank that has entered so many collectives. The compute stream, and any write on it, may
+    def beside(self, channel: Channel, entered: Counts) -> Iterator[None]:
+        """Read shards for a rank that has entered these collectives. The compute stream, and any write on it, may
         be queued behind a later one, which waits for that very rank.
 
         The block may only copy to the host. The first launch of a kernel loads it, which waits for all streams.
         """
         make_current(self._device)  # Leaving a stream's context goes back to the current device, and would start it.
         for counts, event in self._writes:
-            if counts.get(channel, 0) <= entered:
+            if is_reached(counts.get(channel, {}), entered):
                 self._own.wait_event(event)
         self._own.synchronize()  # An offloaded shard is read by the host.
         with accelerator().stream(self._own):
@@ -112,7 +113,7 @@ def changing_shards() -> Iterator[None]:
             known.note_write()
 
 
-def beside_compute(channel: Channel, entered: int) -> AbstractContextManager[None]:
+def beside_compute(channel: Channel, entered: Counts) -> AbstractContextManager[None]:
     """As `Streams.beside`."""
     return known.beside(channel, entered) if (known := Weights.current.streams) else nullcontext()
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ds_peft_patch.ranks.channel import Channel
+from ds_peft_patch.ranks.counter import Counts
 from ds_peft_patch.ranks.peers import Peers
 from ds_peft_patch.ranks.rounds import Route
 from ds_peft_patch.weights import partials, streams
@@ -242,7 +243,7 @@ class _ShardServer:
     def prepare(self, ids: Sequence[int], route: Route | None) -> Gather:
         return Gather([weight for weight in map(self._find, ids) if weight], self._channel, route)
 
-    def summarize(self, weight_id: int, statistic: str, entered: int | None) -> float:
+    def summarize(self, weight_id: int, statistic: str, entered: Counts | None) -> float:
         weight = self._find(weight_id)
         assert weight
         if entered is None:

@@ -73,11 +73,15 @@ class Weight(Shards):
         self.holds: list[Hold] = []
         self.version = 0  # counts changes of the shards. A copy is current if it was made at this version
         self.optimizer_slot: Tensor | None = None  # the shard's place in a flat buffer, while a cast has moved it out
+        self.engine_dtype: torch.dtype | None = None  # its dtype before it was first cast under an engine
         self.parked_from: torch.device | None = None  # where the shard belongs, while its model is moved to the CPU
         self.interceptor: Interceptor | None = None  # while true_weights is in force
         self.aliases: weakref.WeakValueDictionary[int, Alias] = weakref.WeakValueDictionary()
         self.graphs: weakref.WeakSet[object] = weakref.WeakSet()  # autograd's nodes for its uses outside its module
         self.recent: dict[str, tuple[int, StorageWeakRef]] = {}  # by purpose: a copy that may be alive, and its version
+        self.addresses: Tensor | None = None  # untouched memory, for code that only compares pointers
+        # While its whole copy has a merge that the shards lack: the adapters that they have, and the copy from before.
+        self.merged: tuple[set[str], Tensor | None] | None = None
         # All that have ever shared its shard, if any has. Each rank collects a dead one in its own time.
         self.twins: weakref.WeakSet[Weight] | None = None
         self._engine: weakref.ref[Owner] | None = None
@@ -222,7 +226,7 @@ class Weight(Shards):
 
     def detach(self) -> None:
         self.await_whole()
-        self._engine = None
+        self._engine = self.engine_dtype = None
         self.users.clear()
         self.param.is_external_param = False
         vars(self.param).pop("ds_z3_leaf_module", None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -13,11 +12,12 @@ from ds_peft_patch.errors import PeerError, RankMismatchError, UnsupportedError,
 from ds_peft_patch.ranks.channel import Channel
 from ds_peft_patch.ranks.protocol import Writing
 from ds_peft_patch.ranks.rounds import Reply
+from ds_peft_patch.ranks.threads import warn_at_line
 from ds_peft_patch.weights import gather, storing, streams, transfer
+from ds_peft_patch.weights.partials import fingerprint
 from ds_peft_patch.weights.state import Weights, thread
 from ds_peft_patch.weights.weight import Hold, State, Weight
 
-_CHUNK = 1 << 16
 _STORING = frozenset((Hold.WRITE, Hold.MODIFIER))
 
 
@@ -89,29 +89,38 @@ def assign(values: Mapping[Weight, Tensor], what: str, *, keep_precision: bool =
             weight.hold(Hold.MODIFIER)
 
 
-def keep_changes(weights: Sequence[Weight], what: str, *, suspect: bool = False) -> None:
+def keep_changes(weights: Sequence[Weight], what: str, *, suspect: bool = False) -> bool:
     """Store what has been written to the whole copies, before they go. It communicates only if something has.
 
-    `suspect`: take all to be written.
+    DeepSpeed drops such writes, so one that cannot be stored is dropped with a warning. `suspect`: take all to be
+    written. Returns whether it has stored any.
     """
-    written = [weight for weight in weights if (suspect or weight.written) and weight.await_whole()]
+    written = [weight for weight in weights if (suspect or weight.written or weight.merged) and weight.await_whole()]
     for weight in written:
-        weight.written = False
-    if not (written := [weight for weight in written if not weight.quantization]):
-        return
-    refuse_other_shape(_copies(written), what)
+        weight.written, weight.merged = False, None
+    if any(weight.data.numel() and weight.data.shape != weight.shape for weight in written):
+        warn_at_line(f"{what} gave a partitioned weight another shape, which is dropped. Assign a new nn.Parameter.")
+    if not (written := [w for w in written if not w.quantization and w.data.shape == w.shape]):
+        return False
     changes = [fingerprint(weight.data) if weight in written else None for weight in weights]
     if commit(_copies(weights), what, changes, optional=True):
-        return
+        return True
     # This rank is on its own. That does no harm if it has put everything back as it was.
-    stored = dict(zip(written, gather.fetch(written, what), strict=True))
-    if any(fingerprint(value) != fingerprint(weight.data) for weight, value in stored.items()):
-        try:
-            commit(_copies(weights), what, changes)
-        except RankMismatchError:
-            for weight, value in stored.items():
-                weight.data = value
-            raise
+    for weight, stored in zip(written, gather.fetch(written, what), strict=True):
+        if fingerprint(stored) != fingerprint(weight.data):
+            weight.data = stored
+            warn_at_line(f"only some ranks are {what}, so that is dropped. To keep a change, make it on every rank.")
+    return False
+
+
+def keep_read_only_changes(weights: Sequence[Weight], *, suspect: bool = False) -> None:
+    """At the end of a gather in which DeepSpeed expects no write. Some programs want it dropped, and some kept."""
+    if keep_changes(unstored(weights), "changing weights inside a read-only gather", suspect=suspect) and not suspect:
+        warn_at_line(
+            "weights were written to inside a gather without a modifier_rank. DeepSpeed would drop that, and here it "
+            "is kept. To have it dropped, write to a clone(), or gather with ds_peft_patch.gathered(...). To keep it "
+            "without this warning, use GatheredParameters(..., modifier_rank=0)."
+        )
 
 
 def keep_pointer_writes(weights: Iterable[Weight]) -> None:
@@ -185,21 +194,6 @@ def by_deepspeed(weights: Sequence[Weight], what: str) -> Iterator[None]:
         finally:
             for weight in weights:
                 weight.note_change()
-
-
-def fingerprint(tensor: Tensor) -> int:
-    """A position-sensitive checksum of the bits, computed on the tensor's device."""
-    words = tensor.detach().reshape(-1).contiguous()
-    words = words.view({1: torch.uint8, 2: torch.int16}.get(words.element_size(), torch.int32))
-    factors = _odd_factors(words.device)
-    sums = [(chunk * factors[: len(chunk)]).sum() for chunk in words.split(_CHUNK)]
-    return hash(tuple(torch.stack(sums).tolist()))
-
-
-@functools.cache
-def _odd_factors(device: torch.device) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return (torch.randint(1 << 62, (_CHUNK,), generator=generator, device="cpu") | 1).to(device)
 
 
 def _compare(

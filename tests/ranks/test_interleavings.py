@@ -26,6 +26,10 @@ COLLECTIVES = ("barrier", "gather", "reduce")
 LINES = ["read a", "read b", "write", "offer", "step", "serve, then barrier", "barrier", "thread"]
 
 
+def at(count):
+    return {"entered": count, "place": count}
+
+
 class Rank(NamedTuple):
     todo: tuple
     entered: tuple = ()  # the collectives so far; the rank is blocked in the last until all have entered it
@@ -61,7 +65,7 @@ def local_moves(rank, ranks):
 
 def possible_posts(rank, ranks):
     if not rank.asking and rank.read_from is None:  # Otherwise the responder may never get a turn.
-        yield Post(Kind.ABSENT, entered=len(rank.entered))
+        yield Post(Kind.ABSENT, **at(len(rank.entered)))
     line = rank.todo[0] if rank.todo and not is_blocked(rank, ranks) else None
     if (
         line in REQUESTS
@@ -71,9 +75,9 @@ def possible_posts(rank, ranks):
         kind = REQUESTS[line][0]
         waited = Waited.ENOUGH if kind == Kind.STEP else Waited.BRIEFLY  # its few seconds of grace
         tag = list(REQUESTS).index(line) + 1
-        yield Post(kind, tag, order=tag, size=int(kind == Kind.READ), entered=len(rank.entered), waited=waited)
+        yield Post(kind, tag, order=tag, size=int(kind == Kind.READ), **at(len(rank.entered)), waited=waited)
     if rank.read_from is not None:
-        yield Post(Kind.READ, 1, order=1, size=1, entered=rank.read_from, background=1)
+        yield Post(Kind.READ, 1, order=1, size=1, **at(rank.read_from), background=1)
 
 
 def after_round(ranks, requests):

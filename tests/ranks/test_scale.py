@@ -83,7 +83,7 @@ def test_lone_read_goes_only_to_the_reader(job, size, peers):
 def test_stranger_on_the_port_is_turned_away(job):
     links._KEPT = 0
     _, model = job.module_pair(lambda: nn.Linear(3, 3))
-    ours = transfer.channel_of(model.weight._zero_patch).transport._links
+    ours = transfer.channel_of(model.weight._zero_patch).transport.links
     with socket.create_connection(ours.addresses[job.rank]) as stranger:
         stranger.sendall(links._HELLO.pack(b"guess", 7, 7))
         with pytest.raises(TimeoutError):
@@ -94,7 +94,7 @@ def test_stranger_on_the_port_is_turned_away(job):
 @pytest.mark.zero3(world_size=3)
 def test_idle_links_are_kept_alive(job):
     _, model = job.module_pair(lambda: nn.Linear(3, 3))
-    ours = transfer.channel_of(model.weight._zero_patch).transport._links
+    ours = transfer.channel_of(model.weight._zero_patch).transport.links
     for link in [*ours._opened.values(), *ours._accepted.values()]:
         assert link.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
         assert link.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) == 60

@@ -137,14 +137,16 @@ def test_cast_under_an_engine(job):
     same(peft.get_peft_model_state_dict(model), peft.get_peft_model_state_dict(plain), 0)
     with torch.no_grad():
         same(tiny.lm_loss(engine, 0, 0), tiny.lm_loss(plain, 0, 0), 1e-3)
-    with pytest.raises(ds_peft_patch.UnsupportedError, match="Cast them back"):
-        job.train(engine)
     engine.empty_partition_cache()
     for each in (plain, model):
         each.float()
     job.train_plain(plain)
     job.train(engine)
     job.same_weights(model, plain)
+    loss = tiny.lm_loss(engine, 0, 0)
+    model.half()
+    with pytest.raises(ds_peft_patch.UnsupportedError, match="middle of a step"):
+        engine.backward(loss)
 
 
 @pytest.mark.zero3(world_size=3)

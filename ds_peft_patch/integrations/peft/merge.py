@@ -20,8 +20,19 @@ from ds_peft_patch.integrations.peft import four_bit
 from ds_peft_patch.integrations.peft.members import INJECT, TUNER, refuse_attention
 from ds_peft_patch.patches import PEFT_MERGE
 from ds_peft_patch.ranks.threads import ThreadState
-from ds_peft_patch.weights import Weight, first_weight, gather, modules_under, transfer, weight_of, weights_in, write
+from ds_peft_patch.weights import (
+    Hold,
+    Weight,
+    first_weight,
+    gather,
+    modules_under,
+    transfer,
+    weight_of,
+    weights_in,
+    write,
+)
 from ds_peft_patch.weights.product import add_product
+from ds_peft_patch.weights.weight import untracked
 from ds_peft_patch.wrapping import Call, T, replaced
 
 _LAYER = "peft:tuners.tuners_utils.BaseTunerLayer"
@@ -111,6 +122,7 @@ def _job(
         yield running
         return
     layers = [module for module in modules_under([root]) if isinstance(module, BaseTunerLayer)]
+    layers = [layer for layer in layers if not _in_read_only_gather(layer)]
     weights = write.unstored(weights_in(layers))
     if not weights:
         yield None
@@ -148,6 +160,8 @@ def _unmerge_model(call: Call[T], tuner: BaseTuner, /) -> T:
 
 @PEFT_MERGE.wraps(f"{_LAYER}.merge", subclasses=INJECT)
 def _merge_layer(call: Call[None], layer: BaseTunerLayer, /) -> None:
+    if weights := _in_read_only_gather(layer):
+        return _on_copies(call, layer, weights)
     names = call.get("adapter_names")
     with _job(layer, "merging", names, bool(call.get("safe_merge"))) as running:
         if running and layer in running.plain:
@@ -159,10 +173,13 @@ def _merge_layer(call: Call[None], layer: BaseTunerLayer, /) -> None:
             _on_whole_layer(call, layer, running)
         if running:
             running.progress.update()
+    return None
 
 
 @PEFT_MERGE.wraps(f"{_LAYER}.unmerge", subclasses=INJECT)
 def _unmerge_layer(call: Call[None], layer: BaseTunerLayer, /) -> None:
+    if weights := _in_read_only_gather(layer):
+        return _on_copies(call, layer, weights)
     with _job(layer, "unmerging") if layer.merged else nullcontext() as running:
         if running and layer in running.plain:
             while layer.merged_adapters:
@@ -172,6 +189,7 @@ def _unmerge_layer(call: Call[None], layer: BaseTunerLayer, /) -> None:
             _on_whole_layer(call, layer, running)
         if running:
             running.progress.update()
+    return None
 
 
 def plain_lora_weight(layer: BaseTunerLayer) -> Weight | None:
@@ -212,6 +230,38 @@ def _factors_of(layer: BaseTunerLayer, name: str) -> list[Tensor]:
 def _share_ordinary(params: Iterable[Tensor], anchor: Weight, what: str) -> None:
     """A fresh adapter differs by rank until an engine broadcasts it. Do the same, or each shard would get another."""
     transfer.broadcast([param for param in params if not weight_of(param)], 0, anchor, what)
+
+
+def _in_read_only_gather(layer: BaseTunerLayer) -> list[Weight]:
+    """The layer's weights, if the user has had DeepSpeed gather its base for reading."""
+    if not (base := weights_in(layer.get_base_layer())) or not all(map(_is_only_read, base)):
+        return []
+    return [weight for weight in weights_in(layer) if weight.is_whole]
+
+
+def _is_only_read(weight: Weight) -> bool:
+    by_deepspeed = bool(weight.holds) and set(weight.holds) <= {Hold.CONTEXT, Hold.ALL_GATHER}
+    return by_deepspeed and weight.is_whole and not weight.quantization
+
+
+def _on_copies(call: Call[None], layer: BaseTunerLayer, weights: list[Weight]) -> None:
+    """PEFT changes only the whole copies, which the gather's end stores if they still differ by a merge.
+
+    TRL merges and unmerges like this in every step, and counts on the rounding errors being dropped.
+    """
+    base = weights_in(layer.get_base_layer())
+    for weight in base:
+        if not weight.merged:
+            # With one rank the copy is the shard, and a persistent one may outlast the gather.
+            lasts = weight.group.size() == 1 or weight.param.ds_persist
+            weight.merged = set(layer.merged_adapters), weight.data if lasts else None
+            weight.data = weight.data.clone() if lasts else weight.data
+    with untracked(weights), _same_parameters(layer):
+        call()
+    for weight in base:
+        if weight.merged and weight.merged[0] == set(layer.merged_adapters):
+            (_, original), weight.merged = weight.merged, None
+            weight.data = weight.data if original is None or weight.written else original
 
 
 def _on_whole_layer(call: Call[None], layer: BaseTunerLayer, running: MergeJob | None) -> None:

@@ -67,7 +67,8 @@ def with_inputs(
 
 def _deliver(weight: Weight, grad: Tensor) -> None:
     if not (engine := weight.engine):
-        weight.raise_for_gradient("an expression outside any module")
+        if grad.any():  # Scripts add `0 * weight.sum()` to a loss to keep DDP from waiting for that weight.
+            weight.raise_for_gradient("an expression outside any module")
         return
     for hook in list((weight.param._backward_hooks or {}).values()):  # Users mask rows of an embedding this way.
         changed = hook(grad)

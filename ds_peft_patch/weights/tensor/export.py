@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 import torch
 from torch import Tensor, nn
 
+from ds_peft_patch.weights import transfer
 from ds_peft_patch.weights.alias import Alias, Intercepted, tracks, view_in, weight_behind
 from ds_peft_patch.weights.shards import raw
-from ds_peft_patch.weights.tensor import views, whole
+from ds_peft_patch.weights.tensor import callers, views, whole
 from ds_peft_patch.weights.weight import Weight
 
 if TYPE_CHECKING:
@@ -31,8 +32,19 @@ def on_cpu(tensor: Tensor) -> Tensor:
         return view_in(tensor, value)
 
 
+def for_hashing(tensor: Tensor) -> Tensor:
+    """What stands for a weight in a fingerprint, such as `Dataset.map` takes: a checksum of each shard."""
+    weight = weight_behind(tensor) if isinstance(tensor, Intercepted) else None
+    if not weight or not weight.is_plain:
+        return whole.values_of(tensor)
+    sums = transfer.channel_of(weight).summarize("hashing a weight", weight.id, "checksum")
+    return torch.asarray([*weight.shape, *sums], dtype=torch.float64, device="cpu")
+
+
 def reduce(tensor: Tensor, protocol: SupportsIndex) -> Any:
     """`__reduce_ex__`. The pickle is that of an ordinary tensor or parameter, and loads without the plugin."""
+    if callers.role() is callers.Role.HASHER:
+        return list, (for_hashing(tensor).tolist(),)
     value = on_cpu(tensor)
     if isinstance(tensor, Alias):
         return value.requires_grad_(tracks(tensor)).__reduce_ex__(protocol)

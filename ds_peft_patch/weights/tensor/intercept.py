@@ -91,8 +91,8 @@ class Interceptor(set[int]):
                 self._begin_use()
         elif self.in_use:
             try:
-                if self.written:
-                    write.keep_changes([weight], "changing a weight inside a forward, or after all_gather()")
+                if self.written or weight.merged:
+                    write.keep_changes([weight], "changing a weight inside a forward")
             finally:
                 self.in_use, self._tracked = False, []
                 weight.param.__class__ = self._intercepting
@@ -151,9 +151,8 @@ def _answering_for_whole_weights() -> Iterator[None]:
             yield
         finally:
             weights.exposed.clear()
-            weights.addresses.clear()
             for weight in list(weights.by_id.values()):
-                weight.recent.clear()
+                weight.recent, weight.addresses = {}, None
                 if weight.interceptor is not None:
                     weight.interceptor.uninstall()
 
@@ -175,8 +174,10 @@ def _release(call: Call[None], param_list: list[nn.Parameter], has_been_updated:
     """DeepSpeed drops what was written to the whole copy, or else stores it in the shard but not in the master."""
     interceptors = _interceptors(param_list)
     by_hand = [interceptor for interceptor in interceptors if Hold.ALL_GATHER in interceptor.weight.holds]
+    if not has_been_updated:  # An engine also releases weights in the middle of a GatheredParameters.
+        write.keep_read_only_changes([each.weight for each in interceptors if each.weight.holds])
     for interceptor in by_hand:
-        interceptor.written = interceptor.written and not has_been_updated
+        interceptor.written, interceptor.weight.merged = False, None
         interceptor.end_all_gather()
     with streams.changing_shards() if has_been_updated else nullcontext(), raw():
         call()

@@ -56,7 +56,13 @@ def on_function(func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         with raw():
             return func(*args, **kwargs)
     intercepted = [tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, Intercepted)]
-    if not any(isinstance(tensor, Alias) for tensor in intercepted) and callers.is_deepspeed():
+    if (role := callers.role()) is callers.Role.HASHER and name not in _SHAPES:
+        return func(*with_tensors(args, export.for_hashing), **kwargs)
+    # A script may also have freed a weight by taking its shard away.
+    only_placeholders = role is callers.Role.DEEPSPEED or not any(map(weight_behind, intercepted))
+    if name in _TEMPLATES and name.endswith("_like"):
+        only_placeholders = only_placeholders or callers.builds_optimizer()
+    if only_placeholders and not any(isinstance(tensor, Alias) for tensor in intercepted):
         with placeholders([] if name in _SHAPES or func.__name__ == "__set__" else weights_among(intercepted)):
             return func(*args, **kwargs)
     with raw():
@@ -97,7 +103,7 @@ def _on_values(name: str, func: Function, args: Sequence[Any], kwargs: Mapping[s
     if not any(isinstance(tensor, Intercepted) for tensor in tensors):
         return func(*args, **kwargs)
     if name in pointers.NAMES:
-        return pointers.take(func, args, kwargs)
+        return pointers.take(name, func, args, kwargs)
     for shortcut in (views.attempt, shardwise.attempt, statistics.attempt):
         if (result := shortcut(name, func, args, kwargs)) is not NotImplemented:
             return result

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ds_peft_patch.errors import UnsupportedError
 from ds_peft_patch.patches import TRUE_WEIGHTS
 from ds_peft_patch.weights import convert, copies, write
-from ds_peft_patch.weights.alias import Alias, Geometry, Intercepted, source_of, weight_behind
+from ds_peft_patch.weights.alias import Alias, Intercepted, source_of, weight_behind
 from ds_peft_patch.weights.shards import raw
 from ds_peft_patch.weights.tensor import shardwise, views
 from ds_peft_patch.weights.tensor.whole import as_ordinary, values_of
@@ -24,11 +24,11 @@ def rebind(tensor: Tensor, value: Tensor) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
     if isinstance(tensor, Alias):
-        return _rebind_alias(tensor, values_of(value), what)
+        return _rebind_alias(tensor, values_of(value))
     weight = weight_behind(tensor)
     assert weight
-    if source_of(value) is weight or (weight.state is State.RELEASED and views.shaped(value).shape == (0,)):
-        return None  # The second is how hand-written code releases a weight.
+    if source_of(value) is weight or not views.shaped(value).numel():
+        return None  # The second is how hand-written code releases a weight, or frees a model.
     if views.shaped(value).shape != weight.shape:
         return convert.reshape(weight, values_of(value), what)
     value = as_ordinary(value)
@@ -72,9 +72,8 @@ def _refusing_aliases_as_data() -> Iterator[None]:
         yield
 
 
-def _rebind_alias(alias: Alias, value: Tensor, what: str) -> None:
-    if (value.shape, value.dtype, value.device) != (alias.shape, alias.dtype, alias.device):
-        raise UnsupportedError(f"{what} cannot give a view of it another shape, dtype or device.\nclone() it first.")
+def _rebind_alias(alias: Alias, value: Tensor) -> None:
+    """It becomes an ordinary tensor."""
     if weight := weight_behind(alias):
         del weight.aliases[id(alias)]
-    alias.source, alias.geometry = value, Geometry.of(value, value)
+    torch.utils.swap_tensors(alias, value.detach())

@@ -12,6 +12,7 @@ from torch import Tensor
 from ds_peft_patch.ranks.protocol import digest
 from ds_peft_patch.weights import gather, storing, transfer, write
 from ds_peft_patch.weights.alias import Intercepted, source_of
+from ds_peft_patch.weights.partials import fingerprint
 from ds_peft_patch.weights.state import thread
 from ds_peft_patch.weights.tensor import autograd
 from ds_peft_patch.weights.weight import Weight
@@ -56,7 +57,7 @@ class _Write:
     def identity(self) -> list[object]:
         """Something short that is equal on ranks whose arguments are."""
         return [
-            (weight.id,) if weight else (value.dtype, write.fingerprint(value)) if isinstance(value, Tensor) else value
+            (weight.id,) if weight else (value.dtype, fingerprint(value)) if isinstance(value, Tensor) else value
             for value, weight in zip(self.values, self.weights, strict=True)
         ]
 

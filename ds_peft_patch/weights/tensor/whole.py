@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ds_peft_patch.errors import UnsupportedError
 from ds_peft_patch.ranks.threads import is_background_thread
-from ds_peft_patch.weights import gather, write
+from ds_peft_patch.weights import gather, partials, write
 from ds_peft_patch.weights.alias import (
     Alias,
     Intercepted,
@@ -53,13 +53,18 @@ class _Copies:
         return with_tensors(arguments, lambda tensor: self.values.get(id(tensor), tensor))
 
     def fingerprints(self) -> dict[Weight, int]:
-        return {weight: write.fingerprint(whole) for weight, whole in self.wholes.items()}
+        return {weight: partials.fingerprint(whole) for weight, whole in self.wholes.items()}
 
     def store(self, also: Sequence[Weight] = ()) -> None:
         """Store the values that have been written to."""
         changed = {w: whole for w, whole in self.wholes.items() if whole._version != self._versions[w] or w in also}
         for tensor in self.intercepted:
             if _layout(value := self.values[id(tensor)]) == self._layouts[id(tensor)]:
+                continue
+            if not value.numel():  # Scripts free a model like this. Without the plugin it does nothing either.
+                changed = {each: whole for each, whole in changed.items() if each is not weight_behind(tensor)}
+                for each in self.wholes:
+                    each.recent.pop(_IN_GRAPH, None)
                 continue
             if not (weight := source_of(tensor)) or value.shape != weight.shape or not value.is_contiguous():
                 raise UnsupportedError(
