@@ -403,6 +403,16 @@ def test_torch_func_and_a_weights_attribute_inside_a_block(job):
 
 
 @pytest.mark.zero3(world_size=2)
+def test_weights_attribute_reaches_backward_without_an_engine(job):
+    results = []
+    for model in job.module_pair(lambda: Unusual().requires_grad_(False)):
+        model.weight.gain, x = 0.5, tiny.noise(2, 5).requires_grad_()
+        model.forward = lambda x, model=model: Gained.apply(x, model.weight)
+        results.append(torch.autograd.grad(model(x).square().sum(), x))
+    same(*results)
+
+
+@pytest.mark.zero3(world_size=2)
 def test_training_goes_on_in_the_engines_dtype_after_a_cast(job):
     plain, model, engine = job.configure(bf16=True).trained()
     buffers = {module: dict(module._buffers) for module in model.modules()}

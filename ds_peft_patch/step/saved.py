@@ -18,7 +18,7 @@ from ds_peft_patch.wrapping import replaced, wrapped
 Reader = Callable[[Weight], Tensor]  # gives the whole of a weight in backward
 _HookPair = tuple[Callable[[Tensor], object], Callable[[object], Tensor]]
 _ORDINARY = (Tensor, nn.Parameter)
-_OWN_MARKS = ("ds_tensor", "_zero_patch")  # They would make a copy pass for a partitioned parameter.
+_NOT_USERS = ("ds_", "_z")  # With these attributes or its methods, DeepSpeed would take a copy for a released weight.
 _TOP_HOOKS = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # from torch 2.8
 
 
@@ -171,7 +171,8 @@ def _as_parameter(weight: Weight | None, value: Tensor) -> Tensor:
     if not weight or weight.state in (State.IN_USE, State.OPEN):
         return weight.param if weight else value
     if value is not weight.param:
-        vars(value).update({name: mark for name, mark in vars(weight.param).items() if name not in _OWN_MARKS})
+        marks = vars(weight.param).items()
+        vars(value).update({name: v for name, v in marks if not name.startswith(_NOT_USERS) and not callable(v)})
     return value
 
 
