@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import torch.distributed as dist
 
 Counts = Mapping[str, int]  # by a group's name
 _NEW_GROUPS = "new_group"
+_STUCK = 1.0  # seconds. Even an asynchronous call waits for all ranks if it is a group's first on NCCL.
 _ALL = 2**60
 _uncounted: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
 
@@ -31,6 +33,7 @@ class CollectiveCounter:
         # All by the group's name, so that a destroyed group keeps its count.
         self._counts: dict[str, int] = {_NEW_GROUPS: 0}
         self._entering: dict[str, int] = {}
+        self._in_call: dict[str, float] = {}  # since when the training thread has been starting one
         self._unawaited: dict[str, tuple[int, int]] = {}  # the latest run of such calls: the counts before and after
         self._trainers: dict[str, bool] = {}  # whether only the training thread has made calls, if any thread has
 
@@ -46,9 +49,10 @@ class CollectiveCounter:
     def position(self) -> Position:
         """A collective that we have not seen, as one that C++ code makes, is taken to be waited for."""
         self.read()
-        entered, runs = dict(self._counts), dict(self._unawaited)
+        entered, runs, now = dict(self._counts), dict(self._unawaited), time.monotonic()
         before = {name: first for name, (first, last) in runs.items() if first < entered.get(name, 0) <= last}
-        return Position(entered, entered | before)
+        stuck = {name: n for name, n in entered.items() if self._in_call.get(name, now) < now - _STUCK}
+        return Position(entered, entered | before | stuck)
 
     def with_threads(self, position: Position, but: Sequence[dist.ProcessGroup]) -> Position:
         """As if this rank had entered all that another of its threads might, on groups other than these."""
@@ -68,10 +72,13 @@ class CollectiveCounter:
             self._unawaited[name] = first if last == number - 1 else number - 1, number
         self._trainers[name] = self._trainers.get(name, True) and not background
         self._entering[name] = number
+        if not background:
+            self._in_call[name] = time.monotonic()
         try:
             yield number
         finally:
             self._entering.pop(name, None)
+            self._in_call.pop(name, None)
 
     def note_wait(self, name: str, number: int) -> None:
         """The training thread waits for an asynchronous collective."""
