@@ -1,3 +1,5 @@
+import warnings
+
 import battery
 import deepspeed
 import peft
@@ -45,6 +47,8 @@ def test_one_rank_evaluates_an_adapter_that_projects_itself(job):
     job.train_plain(plain, steps=1)
     job.train(job.engine(model), steps=1)
     if job.rank == 0:
-        with torch.no_grad():
+        with torch.no_grad(), warnings.catch_warnings(record=True) as warned:
             job.same(tiny.lm_loss(model, 0, 0), tiny.lm_loss(plain, 0, 0))
+        if ours := [str(each.message) for each in warned if "ds_peft_patch" in str(each.message)]:
+            pytest.fail(ours[0])
     torch.distributed.barrier()

@@ -30,8 +30,7 @@ NAMES = {
         top_level_context Init.patch_init_and_builtins Init.unpatch_init_and_builtins""",
     f"{ZERO}.parameter_offload": "_init_external_params _inject_parameters ZeROOrderedDict FWD_MODULE_STACK",
     f"{ZERO}.partitioned_param_coordinator": "PartitionedParameterCoordinator._invalidate_trace",
-    "peft.tuners.tuners_utils": """BaseTuner._check_target_module_exists BaseTuner._unload_and_optionally_merge
-        check_adapters_to_merge onload_layer""",
+    "peft.tuners.tuners_utils": "BaseTuner._check_target_module_exists check_adapters_to_merge onload_layer",
     "transformers.modeling_utils": "PreTrainedModel._hf_peft_config_loaded PreTrainedModel._no_split_modules",
     "transformers.integrations.deepspeed": "_hf_deepspeed_config_weak_ref",
     "huggingface_hub.serialization._base": "parse_size_to_int",
@@ -40,9 +39,7 @@ NAMES = {
 if not tiny.older(deepspeed, "0.20"):  # Their absence is taken for an older release.
     NAMES["deepspeed"] = "DeepSpeedEngine._backward_post_hook DeepSpeedEngine._backward_prologue"
     NAMES[f"{ZERO}.stage3"] = "DeepSpeedZeroOptimizer_Stage3._fill_missing_grad_partitions"
-if tiny.OLD_STACK:
-    NAMES["peft.tuners.tuners_utils"] = "BaseTuner._check_target_module_exists check_adapters_to_merge onload_layer"
-else:
+if not tiny.OLD_STACK:
     NAMES["peft.utils.save_and_load"] = "_filter_state_dict_for_adapter_name"
     NAMES["peft.tuners.trainable_tokens.layer"] = "TrainableTokensLayer._collect_token_weights"
     NAMES["transformers.modeling_utils"] += " revert_weight_conversion"
