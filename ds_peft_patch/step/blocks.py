@@ -77,4 +77,4 @@ def find_blocks(
 
 def transient_numel(weights: Iterable[Weight]) -> int:
     """Without the persistent ones, which an engine keeps whole anyway."""
-    return sum(weight.numel for weight in weights if not weight.param.ds_persist)
+    return sum(weight.numel for weight in weights if not weight.is_persistent)

@@ -109,7 +109,7 @@ class EngineRunner(Runner):
         found = find_blocks(offload.module, budget, self._is_ours, _params_of, self._blocks.get)
         blocks = {} if _gathers_in_its_own_way(offload, weights) else dict(found)
         inside = {weight: block for block in blocks.values() for weight in block.weights}
-        outside = [weight.numel for weight in weights if weight not in inside and not weight.param.ds_persist]
+        outside = [weight.numel for weight in weights if weight not in inside and not weight.is_persistent]
         largest = max((transient_numel(block.weights) for block in blocks.values()), default=0)
         crowded = sum(outside) + 2 * largest > budget
         if crowded and sum(outside) > sum(weight.numel for weight in inside):

@@ -79,6 +79,11 @@ class Shards:
         return self.format is Format.PLAIN
 
     @property
+    def is_persistent(self) -> bool:
+        """Whether it is so small that an engine keeps it whole between steps."""
+        return self.param.ds_persist
+
+    @property
     def quantization(self) -> str:
         """The scheme, if the values mean nothing without scales that a write would have to renew."""
         if self.format is Format.QUANTIZED:

@@ -253,7 +253,7 @@ def _on_copies(call: Call[None], layer: BaseTunerLayer, weights: list[Weight]) -
     for weight in base:
         if not weight.merged:
             # With one rank the copy is the shard, and a persistent one may outlast the gather.
-            lasts = weight.group.size() == 1 or weight.param.ds_persist
+            lasts = weight.group.size() == 1 or weight.is_persistent
             weight.merged = set(layer.merged_adapters), weight.data if lasts else None
             weight.data = weight.data.clone() if lasts else weight.data
     with untracked(weights), _same_parameters(layer):
