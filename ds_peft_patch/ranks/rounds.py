@@ -238,7 +238,10 @@ class Rounds:
 
     def _hopeful(self, position: Position, mine: Post, seconds: float) -> Position:
         """A request that would fail does not count on a peer's waiting in vain, if another thread here may join it."""
-        if mine.kind in (Kind.WRITE, Kind.STEP, Kind.JOIN) and seconds < _THREAD_GRACE and threads.are_others():
+        if mine.kind not in (Kind.WRITE, Kind.STEP, Kind.JOIN):
+            return position
+        # A thread that has ended since this rank posted may have joined it already.
+        if (seconds < _THREAD_GRACE and threads.are_others()) or self.counter.position().entered != position.entered:
             return self.counter.with_threads(position, but=[self.group, GroupMember.WORLD])
         return position
 
