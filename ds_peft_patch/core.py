@@ -17,7 +17,7 @@ from ds_peft_patch.patching import patcher
 from ds_peft_patch.ranks import collectives  # noqa: F401
 from ds_peft_patch.ranks.peers import Peers
 from ds_peft_patch.ranks.threads import Threads
-from ds_peft_patch.step import copies, lifecycle, linear, phases  # noqa: F401
+from ds_peft_patch.step import accessors, copies, lifecycle, linear, phases  # noqa: F401
 from ds_peft_patch.step.state import Models
 from ds_peft_patch.weights import Weights, contexts, transfer  # noqa: F401
 

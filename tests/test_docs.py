@@ -1,6 +1,7 @@
 """The code in the manual runs, and does what the manual says."""
 
 import copy
+import math
 import os
 import re
 import signal
@@ -47,6 +48,7 @@ def test_tasks(job):
     same(names["small"].state_dict(), plain.state_dict(), 0)
     slow, fast = (next(v for k, v in weights(names[each]).items() if "lora_B" in k) for each in ("average", "model"))
     assert 0 < slow.norm() < fast.norm() / 2
+    assert job.rank or math.hypot(*names["norms"].values()) == pytest.approx(names["total"].item()) != 0
     with torch.no_grad():
         want = names["model"](**batch)
     same(names.get("loss", want.loss), want.loss)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ds_peft_patch.errors import warn_once
 from ds_peft_patch.patching import Patch, patcher
 from ds_peft_patch.wrapping import Wrapper
+
+if TYPE_CHECKING:
+    from torch import nn
 
 ENTRY_POINTS = "ds_peft_patch.architectures"
 _HINTS = ("_no_split_modules", "_repeated_blocks")
@@ -35,7 +38,7 @@ def register_architecture(
 
     models: the model's classes, or their names.
     blocks: the classes whose weights are gathered as a unit.
-    uniform: whether every batch runs the same modules in the same order, so that lockstep can stay off.
+    uniform: whether every batch runs the same modules in the same order, so lockstep is not missed where it is off.
     patches: {"package.module:Class.method": wrapper}, each called as `wrapper(original, *args, **kwargs)`.
     """
     if malformed := [target for target in patches or {} if target.count(":") != 1]:
@@ -49,6 +52,13 @@ def architecture_of(cls: type) -> Architecture | None:
     """By the class's own name: a subclass may run other modules. The latest entry wins."""
     load_entry_points()
     return next((entry for entry in reversed(_architectures.values()) if cls.__name__ in entry.models), None)
+
+
+def is_uniform(root: nn.Module) -> bool:
+    """Whether it is registered so, under any wrappers of PEFT's."""
+    while type(root).__module__.startswith("peft."):
+        root = next(root.children())
+    return bool((entry := architecture_of(type(root))) and entry.uniform)
 
 
 def is_block(cls: type) -> bool:

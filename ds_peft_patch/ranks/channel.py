@@ -52,7 +52,13 @@ class Channel(Rounds):
         """A read of one number from each rank, for which no shard moves."""
         amount = to_bits(self.server.summarize(weight_id, statistic, None))
         request = Request(Kind.READ, what, statistic, [weight_id], statistic, amount, weight_id, patience=PATIENCE)
-        return [from_bits(bits) for bits in self.ask(request).amounts]
+        reply = self.ask(request)
+        return reply.summaries or [from_bits(bits) for bits in reply.amounts]
+
+    def tabulate(self, what: str, weight_id: int, statistic: str) -> list[list[float]] | None:
+        """A read of a list of numbers from each rank. None if all ranks ask, and must now gather them."""
+        request = Request(Kind.READ, what, f"each {statistic}", [weight_id], f"each {statistic}", patience=PATIENCE)
+        return self.ask(request).summaries or None
 
     def write(
         self,
@@ -67,12 +73,10 @@ class Channel(Rounds):
         """Wait until every rank is about to make this change. If they are not, raise, unless it is `optional`."""
         return self.ask(Request(Kind.OFFER if optional else Kind.WRITE, what, key, ids, note, amount))
 
-    def reduce(
-        self, what: str, key: object, *, ready: Sequence[int] = (), amount: int = 0, optional: bool = False
-    ) -> Reply:
-        """A part of the training step. The notes hold each rank's `ready`, the gradients that it has to reduce."""
+    def reduce(self, what: str, key: object, *, note: object = None, amount: int = 0, optional: bool = False) -> Reply:
+        """A part of the training step."""
         kind, patience = (Kind.OFFER, None) if optional else (Kind.STEP, _STEP_GRACE)
-        return self.ask(Request(kind, what, key, note=list(ready), amount=amount, patience=patience))
+        return self.ask(Request(kind, what, key, note=note, amount=amount, patience=patience))
 
     def together(self, what: str, key: object, note: object = None, *, amount: int = 0, patient: bool = False) -> Reply:
         """Who is making the same call? The notes are theirs, and it never fails for lack of them.

@@ -46,7 +46,7 @@ _REMEDIES = {
 }
 _STEP_REMEDY = (
     "Every rank must make the same backward, step and collective calls: give each as many batches. "
-    "A forward that only some ranks make needs torch.no_grad(), or DS_PEFT_PATCH_LOCKSTEP=1."
+    "Without lockstep, a forward that only some ranks make needs torch.no_grad()."
 )
 
 
@@ -76,8 +76,8 @@ class Server(Protocol):
     def prepare(self, ids: Sequence[int], route: Route | None) -> Transfer:
         """Take the memory for a transfer."""
 
-    def summarize(self, weight_id: int, statistic: str, entered: Counts | None) -> float:
-        """A number for this rank's shard, for itself or for a reader that has entered these collectives."""
+    def summarize(self, weight_id: int, statistic: str, entered: Counts | None) -> Any:
+        """A number or a list for this rank's shard, for itself or for a reader that has entered these collectives."""
 
     def stop(self) -> None:
         """Free what is kept only for other ranks."""
@@ -101,6 +101,7 @@ class Reply:
     agreed: bool = False  # every rank concerned made this request, and may now run collectives for it
     notes: dict[int, Any] = field(default_factory=dict)  # JSON values by rank, of those that made this request
     amounts: list[int] = field(default_factory=list)
+    summaries: list[Any] = field(default_factory=list)  # by rank, for a read of a statistic that was served
     values: dict[int, Tensor] = field(default_factory=dict)  # by id: all or part of a read that was served
     collect: Callable[[], dict[int, Tensor]] | None = None  # gives them. It may lack memory, so not inside a round
     in_order: bool = True  # every rank was present, and had entered the same collectives
@@ -300,7 +301,7 @@ class Rounds:
             if objections := {rank: text for rank, text in enumerate(transport.share(objection)) if text}:
                 continue
             if not transfer:
-                reply.amounts = transport.share(to_bits(self.server.summarize(ids[0], statistic, by_host.entered)))
+                reply.summaries = transport.share(self.server.summarize(ids[0], statistic, by_host.entered))
                 return ""
             transfer.start()
             transfer.wait()

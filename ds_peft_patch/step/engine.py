@@ -5,15 +5,18 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable
 
-import torch
 from torch import Tensor, nn
 
 from ds_peft_patch.errors import UnsupportedError, warn_once
-from ds_peft_patch.step import engineless, hooks
+from ds_peft_patch.patches import GRADIENTS
+from ds_peft_patch.ranks.channel import Channel
+from ds_peft_patch.step import arrival, engineless, gradients, hooks
+from ds_peft_patch.step.accumulation import Accumulation, Drop
 from ds_peft_patch.step.engine_runner import EngineRunner
 from ds_peft_patch.step.fetcher import Fetcher
-from ds_peft_patch.step.gradients import GradientQueue
+from ds_peft_patch.step.gradients import Gradients
 from ds_peft_patch.step.state import Models, engine_of
+from ds_peft_patch.step.updates import updates_of
 from ds_peft_patch.upstream import DeepSpeedEngine, Offload, Optimizer
 from ds_peft_patch.weights import (
     PIN,
@@ -37,7 +40,9 @@ class Engine:
         self.offload = offload
         self.root: nn.Module = offload.module
         self.deepspeed: Callable[[], DeepSpeedEngine | None] = lambda: None  # a weak reference
-        self.lockstep: GradientQueue | None = None  # if ranks may diverge
+        self.gradients: Gradients | None = None  # unless DeepSpeed's own hooks reduce them
+        self.unanswered = ""  # between a backward and the step, why `p.grad` is None in that case
+        self.lockstep: Channel | None = None  # if ranks may diverge
         self.lockstep_ends = False  # at the next optimizer step
         self.budget: int = offload._max_available_parameters_in_numel
         self.stream = offload._DeepSpeedZeRoOffload__allgather_stream  # on which it gathers
@@ -51,10 +56,9 @@ class Engine:
         self.backward_open = False  # whether one has begun and has not come to its end
         self.backward_failed = False  # and its gradients are still in DeepSpeed's buffers
         self.may_drop_gradients = False  # whether those buffers then hold nothing else that is wanted
-        self.used_outside = False  # whether a trainable weight has ever been read outside its module
-        self.outside: dict[Weight, Tensor] = {}  # gradients from uses of weights outside their modules
-        self._trained: list[Weight] = []
+        self.number = next(Models.current.numbers)
         offload._zero_patch = self
+        Models.current.live.add(self)
         self._own(self.root.modules())
 
     @property
@@ -62,10 +66,10 @@ class Engine:
         deepspeed = self.deepspeed()
         return not deepspeed or deepspeed.optimizer is not self.offload
 
-    def trained(self, optimizer: Optimizer) -> list[Weight]:
-        """The weights that a step changes. DeepSpeed settles on them at the start."""
-        self._trained = self._trained or weights_among(param for group in optimizer.fp16_groups for param in group)
-        return self._trained
+    @property
+    def drives(self) -> bool:
+        """Whether its own `backward` is running."""
+        return getattr(Models.current.driver, "parameter_offload", None) is self.offload
 
     def await_prefetch(self, weight: Weight) -> None:
         # It stays in the registry, so that DeepSpeed goes on to release it just as the other ranks do.
@@ -74,11 +78,48 @@ class Engine:
             if not accelerator().is_synchronized_device():
                 accelerator().synchronize(weight.rank_device)
 
-    def add_gradient(self, weight: Weight, grad: Tensor) -> None:
-        if weight in self.outside:
-            self.outside[weight].add_(grad.detach())
-        elif weight.optimizer:
-            self.outside[weight] = grad.detach().clone(memory_format=torch.contiguous_format)
+    def take_over_gradients(self) -> None:
+        deepspeed = self.deepspeed()
+        if GRADIENTS.on and deepspeed and self.trains and not self.gradients and not gradients.obstacle(deepspeed):
+            self.gradients = Gradients(deepspeed.optimizer, updates_of(deepspeed.optimizer).may_join)
+
+    @property
+    def has_gradients(self) -> bool:
+        """Whether a backward has brought some since the last `engine.step()`."""
+        return self.gradients.are_shown if self.gradients else bool(self.unanswered)
+
+    def take_gradient(self, weight: Weight) -> None:
+        """From `weight.param.grad`, where autograd has just put it."""
+        if self.gradients and self.gradients.takes(weight):
+            self.gradients.add(weight, arrival.pop_gradient(weight), Models.current.driver)
+
+    def show_gradient(self, weight: Weight) -> Tensor | None:
+        self._warn_if_unanswered()
+        return self.gradients.show(weight) if self.gradients else None
+
+    def assign_gradient(self, weight: Weight, value: Tensor | None) -> bool:
+        """False if the weight's gradient is not ours to keep."""
+        self._warn_if_unanswered()
+        if not self.gradients or not self.gradients.takes(weight):
+            return False
+        self.gradients.drop([weight], Drop.ALL) if value is None else self.gradients.assign(weight, value)
+        return True
+
+    def drop_gradients(self, module: nn.Module, drop: Drop, *, to_none: bool) -> None:
+        self._warn_if_unanswered()
+        if self.gradients and (self.has_gradients or (drop is Drop.ALL and not self.gradients.accumulation.is_spent)):
+            weights = [weight for weight in weights_in(module) if weight.engine is self]
+            self.gradients.drop(weights, drop, to_none=to_none)
+
+    def gradient_store(self) -> Accumulation | None:
+        return self.gradients.accumulation if self.gradients else None
+
+    def _warn_if_unanswered(self) -> None:
+        if self.unanswered:
+            warn_once(
+                f"p.grad is None and zero_grad() drops nothing, as without the plugin, because {self.unanswered}. "
+                "Clip with gradient_clipping in the DeepSpeed config, and read with deepspeed.utils.safe_get_full_grad."
+            )
 
     def undo_cast(self) -> None:
         """Before a training forward. The optimizer's buffers cannot follow a cast, and DeepSpeed goes on without it."""
@@ -152,12 +193,15 @@ class Engine:
         mine = [module for module in modules if engine_of(module) is self]
         weights = weights_among(param for module in mine for param in module._parameters.values())
         for weight in weights:
+            arrival.unhook(weight)
             weight.detach()
         for module in mine:
             del Models.current.engines[module]
             hooks.remove(module)
         for module in mine:
             engineless.adopt(module)
+        if not any(engine_of(module) is self for module in self.root.modules()):
+            Models.current.live.discard(self)
         return weights
 
     def _own(self, modules: Iterable[nn.Module]) -> None:
@@ -169,10 +213,16 @@ class Engine:
                     weight.data = weight.data.to(weight.rank_device)
                     convert.follow_device(weight)
                 weight.attach(self)
+                arrival.hook(weight)
 
 
 def all_engines() -> set[Engine]:
-    return {engine for reference in set(Models.current.engines.values()) if (engine := reference())}
+    return set(Models.current.live)
+
+
+def engines_in_order() -> list[Engine]:
+    """The oldest first, and so the same on all ranks."""
+    return sorted(all_engines(), key=lambda engine: engine.number)
 
 
 def engine_of_weight(weight: Weight | None) -> Engine | None:

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from torch.utils.hooks import unserializable_hook
 
 from ds_peft_patch.patches import BLOCK_FETCH
 from ds_peft_patch.ranks.threads import in_backward
@@ -54,10 +53,6 @@ class EngineRunner(Runner):
             if is_callable(part) and hooks.is_hooked(part):
                 self._route.attach(part)
                 undo.callback(self._route.detach, part)
-        for weight, block in self.block_of.items():
-            if weight.param.requires_grad:  # torch refuses a gradient for a placeholder.
-                hook = unserializable_hook(functools.partial(self._make_whole, block, weight))
-                undo.enter_context(weight.param.register_hook(hook))
         # DeepSpeed no longer sees the blocks between the embedding and the head, and would keep both throughout.
         for setting in ("prefetch_bucket_sz", "max_reuse_dist_in_numel") if crowded else ():
             undo.enter_context(replaced(self._offload.param_coordinator, _COORDINATOR + setting, 0))
@@ -98,7 +93,8 @@ class EngineRunner(Runner):
             self.clear()
 
     def read_in_backward(self, block: Block, weight: Weight) -> Tensor:
-        self._make_whole(block, weight)
+        if not weight.await_whole() and in_backward():  # It has not come by the block's output.
+            self._enter_backward(block)
         return weight.data if weight.is_whole else saved.read_alone(weight)
 
     def _lay_out(self) -> bool:
@@ -145,13 +141,8 @@ class EngineRunner(Runner):
                     tensor.grad_fn.register_prehook(functools.partial(self._enter_backward, block))
         return output
 
-    def _make_whole(self, block: Block, weight: Weight, *_: object) -> None:
-        """Backward may come into a block by another way than its output, such as an activation that a hook has kept."""
-        if not weight.await_whole() and in_backward():
-            self._enter_backward(block)
-
     def _enter_backward(self, block: Block, *_: object) -> None:
-        """Gradients need whole parameters. So a block is held from when backward reaches it until the next."""
+        """A custom function may have kept a parameter, so a block is held until backward reaches the next."""
         if self._in_backward and self._in_backward[0] is block:
             return
         if not self._in_backward:

@@ -12,7 +12,7 @@ from ds_peft_patch.errors import RankMismatchError, UnsupportedError
 from ds_peft_patch.patches import ENGINE_TRACKING
 from ds_peft_patch.ranks import threads
 from ds_peft_patch.ranks.channel import Channel
-from ds_peft_patch.step import gradients, hooks, saved
+from ds_peft_patch.step import hooks, reduction, saved
 from ds_peft_patch.step.engine import Engine
 from ds_peft_patch.step.state import engine_of
 from ds_peft_patch.weights import PIN, State, modules_under, streams, transfer, weights_in
@@ -92,7 +92,9 @@ def drop_failed_batch(engine: Engine) -> None:
         raise RankMismatchError(_OUT_OF_STEP.format("backward"))
     engine.backward_failed = False
     with channel.agreed():
-        gradients.discard_reduced(deepspeed.optimizer)
+        if engine.gradients:
+            engine.gradients.accumulation.spend()
+        reduction.discard_reduced(deepspeed.optimizer)
         if hasattr(engine.offload, "release_backward_leftovers"):  # not in 0.16
             engine.offload.release_backward_leftovers()
     for module in engine.root.modules():
@@ -108,13 +110,13 @@ def _notice(engine: Engine) -> None:
 def after_failed_backward(engine: Engine) -> None:
     if not ENGINE_TRACKING.on:
         return
-    engine.backward_failed, engine.backward_open, engine.outside = True, False, {}
+    engine.backward_failed, engine.backward_open = True, False
     engine.runner.clear()
     _stop_fetching(engine)
-    if engine.lockstep:
-        engine.lockstep.clear()
+    if engine.gradients:
+        engine.gradients.abandon()
     if deepspeed := engine.deepspeed():
-        gradients.discard_unreduced(deepspeed.optimizer)
+        reduction.discard_unreduced(deepspeed.optimizer)
         # If this was the first backward since a step, there is nothing worth keeping.
         engine.may_drop_gradients = deepspeed.micro_steps % deepspeed.gradient_accumulation_steps() == 0
 
@@ -125,6 +127,7 @@ def _stop_fetching(engine: Engine) -> None:
         if hasattr(module._parameters, "_in_forward"):  # Under this flag, a look at a weight would gather it.
             module._parameters._in_forward = False
     for weight in weights_in(engine.root):
+        weight.drop_true_shape()
         for user in weight.users - {PIN}:
             weight.users.discard(user)
 

@@ -1,92 +1,165 @@
-"""`requires_grad` that changes during a run. DeepSpeed decides once what it trains, and steps all of that together."""
+"""`requires_grad` that changes during a run. DeepSpeed decides once what it trains, and lays out its buffers for that.
+
+When a weight that it has left out gets a gradient, we have it lay them out again. They are then as if the weight had
+been trainable from the start, and so are the checkpoints.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ds_peft_patch.errors import UnsupportedError, warn_once
+from ds_peft_patch.errors import warn_once
 from ds_peft_patch.patches import REQUIRES_GRAD
+from ds_peft_patch.step.updates import State, Updates, part_of, updates_of
 from ds_peft_patch.upstream import DeepSpeedEngine, Optimizer
-from ds_peft_patch.weights import Weight, placeholders, weights_among
+from ds_peft_patch.weights import Weight, Weights, placeholders, weight_of, weights_among
+
+if TYPE_CHECKING:
+    from ds_peft_patch.step.engine import Engine
+    from ds_peft_patch.step.gradients import Gradients
+
+# What DeepSpeed's setup adds to, and what `offload_states` sizes once.
+_TABLES = (
+    "fp16_groups", "fp16_partitioned_groups", "fp16_partitioned_groups_flat", "fp16_partitioned_groups_flat_numel",
+    "fp16_partitioned_groups_flat_id", "param_groups_fp16_flat_cpu_memory", "fp32_partitioned_groups_flat",
+    "next_swappable_fp32_partitioned_groups", "groups_padding", "sub_group_to_group_id", "sub_group_process_groups",
+    "sub_group_partition_counts", "grad_position", "averaged_gradients", "norm_for_param_grads", "_deferred_grad_scale",
+)  # fmt: skip
+_SIZED = ("hp_params_pin_buffers", "lp_param_contiguous_pin_buffer", "lp_grad_partitions_flat_pin_buffers")
 
 
-class _Freezing:
-    def __init__(self, left_out: list[nn.Parameter]) -> None:
-        self.left_out = left_out  # in the user's optimizer, but frozen when the engine started
-        self.frozen: set[Weight] | None = None  # trained, but frozen in every backward since the last step
-        self.behind: set[Weight] = set()  # those that have sat out a step which the optimizer has counted
-        self.saved: dict[Weight, dict[str | None, Tensor]] = {}
-
-
-def start(optimizer: Optimizer, inner: torch.optim.Optimizer) -> None:
-    left_out = [param for group in inner.param_groups for param in group["params"] if not param.requires_grad]
-    optimizer._zero_patch_freezing = _Freezing(left_out)
-
-
-def note_backward(deepspeed: DeepSpeedEngine) -> None:
-    """What is trained may have changed since the last one."""
-    if state := _state(deepspeed.optimizer):
+def note_backward(engine: Engine, deepspeed: DeepSpeedEngine) -> None:
+    """The script may have changed what is trained since the last one."""
+    optimizer, updates = deepspeed.optimizer, updates_of(deepspeed.optimizer)
+    if not REQUIRES_GRAD.on:
+        return
+    groups = optimizer.optimizer.param_groups
+    if engine.gradients and any(weights_among(group["params"]) for group in groups):  # by add_param_group
+        updates.members += [[] for _ in groups[len(updates.members) :]]
+        for members, group in zip(updates.members, groups, strict=True):
+            members += [param for param in group["params"] if weight_of(param)]
+            group["params"] = [param for param in group["params"] if not weight_of(param)]
+        updates.note_members()
+    if not engine.gradients:
         with placeholders():
-            thawed = [param for param in state.left_out if param.requires_grad]
-            trained = (param for group in deepspeed.optimizer.fp16_groups for param in group)
-            frozen = set(weights_among(param for param in trained if not param.requires_grad))
-        if thawed:
-            raise UnsupportedError(
-                f"{deepspeed.param_names.get(thawed[0], 'a parameter')} was frozen at deepspeed.initialize and now "
-                "requires grad, but DeepSpeed has dropped it from the optimizer.\nLeave it trainable until the engine "
-                "has started, and freeze it then. Or start a new engine."
+            trainable = {w.id for w in weights_among(itertools.chain(*updates.members)) if w.param.requires_grad}
+            trained = {w.id for w in itertools.chain(*updates.groups)}
+            updates.trainable |= {w.id for w in itertools.chain(*updates.groups) if w.param.requires_grad}
+        if trainable - trained:
+            warn_once(
+                "a weight that was frozen at deepspeed.initialize now requires grad, but this engine cannot train it. "
+                "Leave it trainable until the engine has started, and freeze it then."
             )
-        if late := sorted(state.behind - frozen, key=lambda weight: weight.id):
-            raise UnsupportedError(
-                f"{deepspeed.param_names.get(late[0].param, 'a parameter')} has been frozen for some steps and now "
-                "requires grad again. The optimizer counts its steps, and under DeepSpeed all parameters share one "
-                "count.\nStart a new engine whenever you unfreeze."
-            )
-        state.frozen = frozen if state.frozen is None else state.frozen & frozen
+
+
+def stepped(engine: Engine, optimizer: Optimizer) -> list[Weight]:
+    """The weights that the coming step may change."""
+    return [*itertools.chain(*updates_of(optimizer).groups), *_joining(engine.gradients)]
+
+
+def before_step(engine: Engine, optimizer: Optimizer) -> None:
+    updates, gradients = updates_of(optimizer), engine.gradients
+    if gradients and (joining := _joining(gradients)):
+        _take_in(optimizer, gradients, joining)
+    active = gradients.accumulation.present if gradients else updates.trainable
+    known = REQUIRES_GRAD.on and (gradients or active)
+    updates.idle = {weight.id for weight in itertools.chain(*updates.groups)} - active if known else set()
+    updates.trainable = set()
 
 
 @contextmanager
-def in_step(optimizer: Optimizer) -> Iterator[None]:
+def as_in_checkpoint(engine: Engine, checkpoint: dict[str, Any]) -> Iterator[None]:
+    """While DeepSpeed loads the model's part of one. It looks there for the values of all that are frozen."""
+    deepspeed, gradients = engine.deepspeed(), engine.gradients
+    assert deepspeed and gradients
+    names = {name for group in checkpoint.get("param_shapes") or () for name in group}
+    trained = weights_among(param for param, name in deepspeed.param_names.items() if name in names)
+    if joining := [w for w in trained if w.id not in gradients.reducer.trained and gradients.takes(w)]:
+        _take_in(deepspeed.optimizer, gradients, joining)
+    with _trainable(weight for weight in trained if weight.id in gradients.reducer.trained):
+        yield
+
+
+def _joining(gradients: Gradients | None) -> list[Weight]:
+    late = gradients.reducer.late.keys() & gradients.accumulation.present if gradients else ()
+    return [Weights.current.by_id[key] for key in sorted(late)]
+
+
+def _take_in(optimizer: Optimizer, gradients: Gradients, joining: Collection[Weight]) -> None:
+    updates, shards = updates_of(optimizer), dict(gradients.reducer.shards())
+    before = {weight: parts for group in range(len(updates.groups)) for weight, parts in _parts(optimizer, group)}
+    for group, master in enumerate(optimizer.fp32_partitioned_groups_flat):
+        updates.states(group).pop(master, None)
+    with placeholders(), gradients.channel.agreed():
+        _lay_out(optimizer, updates, {*before, *joining})
+    gradients.reducer.lay_out()
+    with torch.no_grad():
+        for key, shard in gradients.reducer.shards().items():
+            shard.copy_(shards[key]) if key in shards else None
+        for group in range(len(updates.groups)):
+            _restore(optimizer, group, before)
+
+
+def _lay_out(optimizer: Optimizer, updates: Updates, weights: set[Weight]) -> None:
+    for name in vars(optimizer).keys() & _TABLES:
+        setattr(optimizer, name, type(getattr(optimizer, name))())
+    for name in vars(optimizer).keys() & _SIZED:
+        delattr(optimizer, name)
+    for group, members in zip(optimizer.optimizer.param_groups, updates.members, strict=True):
+        group["params"] = [param for param in members if weight_of(param) in weights]
+    with _trainable(weights):
+        optimizer.trainable_param_groups = optimizer._get_trainable_parameter_groups()
+    optimizer._create_fp16_partitions_with_defragmentation(optimizer.trainable_param_groups)
+    optimizer._setup_for_real_optimizer()
+    optimizer.set_grad_positions()
+    optimizer._params_with_grad_partition = None
+    for weight in weights:
+        optimizer.param_dict[optimizer.get_param_id(weight.param)] = weight.param
+    updates.note_members()
+
+
+def _parts(optimizer: Optimizer, group: int) -> Iterator[tuple[Weight, tuple[Tensor, State]]]:
+    """Each weight's slice of the master, and its state as if it were a parameter of its own."""
+    updates, master = updates_of(optimizer), optimizer.fp32_partitioned_groups_flat[group]
+    state = updates.states(group).get(master, {})
+    for weight, span in updates.places(group):
+        missed = updates.missed.pop(weight.id, 0)
+        yield weight, (master.detach()[span], {} if missed is None else part_of(state, span, missed))
+
+
+def _restore(optimizer: Optimizer, group: int, before: dict[Weight, tuple[Tensor, State]]) -> None:
+    updates, master = updates_of(optimizer), optimizer.fp32_partitioned_groups_flat[group]
+    states = {weight: before[weight][1] if weight in before else {} for weight in updates.groups[group]}
+    flat = updates.states(group)[master]
+    if counts := [state["step"] for state in states.values() if "step" in state]:
+        flat["step"] = max(counts)
+    for weight, span in updates.places(group):
+        if weight in before:
+            master[span] = before[weight][0]
+        for key, value in states[weight].items():
+            if key != "step" and isinstance(value, Tensor):
+                if key not in flat:
+                    flat[key] = value.new_zeros(master.shape, device=master.device)
+                flat[key][span] = value
+        if missed := int(flat["step"] - states[weight]["step"]) if "step" in states[weight] else 0:
+            updates.missed[weight.id] = missed
+        elif not states[weight] and any(states.values()):
+            updates.missed[weight.id] = None
+
+
+@contextmanager
+def _trainable(weights: Iterable[Weight]) -> Iterator[None]:
+    frozen = [weight.param for weight in weights if not weight.param.requires_grad]
+    for param in frozen:
+        param.requires_grad = True
     try:
         yield
     finally:
-        if state := _state(optimizer):
-            state.frozen = None
-
-
-def save(optimizer: Optimizer, group: int) -> None:
-    """torch skips a parameter without a gradient. Here it has zeros, so weight decay and momentum would move it."""
-    if (state := _state(optimizer)) and state.frozen:
-        mine = [weight for weight in weights_among(optimizer.fp16_groups[group]) if weight in state.frozen]
-        if odd := [weight.format.value for weight in mine if not weight.is_plain]:
-            return warn_once(f"weights that are {odd[0]} were frozen during the run, and may still move.")
-        state.saved = {w: {key: part.clone() for key, part in _parts(optimizer, w).items()} for w in mine}
-    return None
-
-
-def restore(optimizer: Optimizer, group: int) -> None:
-    if (state := _state(optimizer)) and state.saved:
-        saved, state.saved = state.saved, {}
-        for weight, before in saved.items():
-            for key, part in _parts(optimizer, weight).items():
-                part.copy_(before[key]) if key in before else part.zero_()
-            weight.padded_shard.copy_(before[None])
-        if "step" in optimizer.optimizer.state.get(optimizer.fp32_partitioned_groups_flat[group], ()):
-            state.behind.update(saved)
-
-
-def _parts(optimizer: Optimizer, weight: Weight) -> dict[str | None, Tensor]:
-    """Its slice of the master, under None, and of each of the optimizer's buffers."""
-    group, offset, length = optimizer.grad_position[optimizer.get_param_id(weight.param)]
-    master = optimizer.fp32_partitioned_groups_flat[group]
-    flats = {None: master, **optimizer.optimizer.state.get(master, {})}
-    alike = {key: flat for key, flat in flats.items() if isinstance(flat, Tensor) and flat.shape == master.shape}
-    return {key: flat.detach().narrow(0, offset, length) for key, flat in alike.items()}
-
-
-def _state(optimizer: object) -> _Freezing | None:
-    return getattr(optimizer, "_zero_patch_freezing", None) if REQUIRES_GRAD.on else None
+        for param in frozen:
+            param.requires_grad = False

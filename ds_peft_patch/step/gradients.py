@@ -1,45 +1,73 @@
-"""The gradients that DeepSpeed's hooks cannot reduce: those that only some ranks have, or from outside a module."""
+"""The way of an engine's gradients from autograd to the shards, whichever modules each rank has run.
+
+Whole gradients wait in a queue. In a round the ranks tell each other what they have, and all reduce what any has.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Sequence
+from enum import IntEnum, auto
 
 import torch
-from torch import Tensor, nn
+import torch.distributed as dist
+from torch import Tensor
 
-from ds_peft_patch.errors import UnsupportedError, warn_once
+from ds_peft_patch.errors import warn_once
+from ds_peft_patch.ranks.threads import warn_at_line
+from ds_peft_patch.step import reduction
+from ds_peft_patch.step.accumulation import Accumulation, Drop
 from ds_peft_patch.upstream import DeepSpeedEngine, Optimizer
-from ds_peft_patch.weights import Weight, placeholders, streams, transfer
-from ds_peft_patch.wrapping import T, replaced
-
-if TYPE_CHECKING:
-    from ds_peft_patch.step.engine import Engine
-
-_REDUCE = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
-_NEEDED = (_REDUCE, "reduce_independent_p_g_buckets_and_remove_grads", "fp16_groups", "grad_partitions_flat_buffer")
-_MORE, _DONE, _DONE_WITHOUT_GRAPH = range(3)
+from ds_peft_patch.weights import Weight, Weights, streams, transfer, weights_among
 
 
-def unknown_layout(optimizer: Optimizer) -> str:
-    """Why the queue cannot work with this optimizer, or "". An inference engine has no gradients to queue."""
-    if not hasattr(optimizer, "parameter_offload"):
-        return ""
-    lost = [name for name in _NEEDED if not hasattr(optimizer, name)]
-    return f"this DeepSpeed's optimizer has no {lost[0]}" if lost else ""
+class _Progress(IntEnum):
+    MORE = auto()
+    DONE = auto()
+    DONE_WITHOUT_GRAPH = auto()
 
 
-class GradientQueue:
-    """In lockstep: all ranks reduce the same parameters in the same order, whichever modules each has run."""
+def obstacle(deepspeed: DeepSpeedEngine) -> str:
+    """Why DeepSpeed's own hooks must reduce this engine's gradients, or ""."""
+    from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 
-    def __init__(self, optimizer: Optimizer, first: Weight) -> None:
-        self.channel, self._optimizer = transfer.channel_of(first), optimizer
-        self._name, self._device = first.id, first.rank_device
-        self._trained = {param.ds_id: param for group in getattr(optimizer, "fp16_groups", ()) for param in group}
+    optimizer, kind = deepspeed.optimizer, type(deepspeed.optimizer)
+    if kind.step is not Stage3.step or kind.partition_grads is not Stage3.partition_grads:
+        return f"{kind.__name__} has a step of its own"
+    if getattr(deepspeed, "zenflow", False) or getattr(deepspeed, "is_deepcompile_enabled", bool)():
+        return "ZenFlow and DeepCompile schedule their own communication"
+    weights = weights_among(param for group in optimizer.fp16_groups for param in group)
+    sizes = {optimizer.dp_process_group.size(), *(weight.group.size() for weight in weights)}
+    if sizes != {dist.get_world_size()} or deepspeed.has_moe_layers:
+        return "the model uses tensor, pipeline or expert parallelism"
+    return reduction.unknown_layout(optimizer)
+
+
+class Gradients:
+    def __init__(self, optimizer: Optimizer, may_join: Callable[[Weight], bool]) -> None:
+        """`may_join` tells the weights that the optimizer would take in if they got a gradient."""
+        first = weights_among(optimizer.fp16_groups[0])[0]
+        self.channel, self._optimizer, self._name = transfer.channel_of(first), optimizer, first.id
+        self.reducer = reduction.Reducer(optimizer, self.channel)
+        self.accumulation = Accumulation(optimizer, self.reducer)
+        self.is_open = False  # whether gradients have come since the ranks last finished reducing
+        self._may_join = may_join
         self._waiting: dict[int, Tensor] = {}
-        self._elements = 0
-        self._reduced: set[int] = set()
-        self._has_graph = True
+        self._elements, self._has_graph = 0, True
+        if reduction.holds_gradients(optimizer):  # The plugin has come on in the middle of an accumulation.
+            self.accumulation.is_spent, self.accumulation.present = False, set(self.reducer.trained)
+        handles = [*optimizer._grad_acc_hooks, *optimizer._leaf_module_hooks]
+        tables = [(handle.hooks_dict_ref() or {}, handle.id) for handle in handles]
+        self._their_hooks = [(table, key, table.pop(key)) for table, key in tables if key in table]
+
+    def close(self) -> None:
+        """Leave the next backward to DeepSpeed's hooks."""
+        for table, key, hook in self._their_hooks:
+            table[key] = hook
+        if not self.accumulation.is_spent:
+            self.accumulation.settle([self.accumulation.note(None)], None)
+
+    def takes(self, weight: Weight) -> bool:
+        return weight.id in self.reducer.trained or self._may_join(weight)
 
     def with_graph(self, loss: Tensor, deepspeed: DeepSpeedEngine) -> Tensor:
         """A rank that skipped every trainable module has a loss without a graph, and must still take part."""
@@ -51,146 +79,111 @@ class GradientQueue:
             loss.register_hook(lambda _: deepspeed._backward_prologue())
         return loss
 
-    def add(self, param: nn.Parameter) -> None:
-        self._take(param)
-        if self._elements >= self._optimizer.reduce_bucket_size:
-            self._flush(_MORE)
+    def add(self, weight: Weight, grad: Tensor, driver: Optimizer | None) -> None:
+        """`driver` is the optimizer of the engine whose backward is running. Another's has another loss scale."""
+        self.is_open, limit = True, self._optimizer.reduce_bucket_size
+        grad = grad.to_dense() if grad.is_sparse else grad.detach() if grad.requires_grad else grad
+        if driver is not None and driver is not self._optimizer:
+            self.accumulation.drops_batches = True
+            if driver.loss_scale != self._optimizer.loss_scale:
+                grad = grad * (self._optimizer.loss_scale / driver.loss_scale)
+        if weight.id in self._waiting:
+            self._waiting[weight.id].add_(grad)
+            return
+        if self._elements + weight.numel > limit and self._waiting:
+            self._flush_bucket()
+        self._waiting[weight.id] = grad
+        self._elements += weight.numel
+        if weight.numel >= limit:
+            self._flush_bucket()
 
-    def finish(self, epilogue: Callable[[], T]) -> T:
-        """At the end of backward: keep reducing with the others until they have finished too."""
-        for param in self._trained.values():
-            self._take(param)  # A leaf module's hook may have run before these were ready, or not at all.
-        while not self._flush(_DONE if self._has_graph else _DONE_WITHOUT_GRAPH):
+    def finish(self, *, optional: bool) -> None:
+        """At the end of a backward: keep reducing with the others until they have finished too."""
+        progress = _Progress.DONE if self._has_graph else _Progress.DONE_WITHOUT_GRAPH
+        self.is_open, self._has_graph = False, True
+        while _Progress.MORE in (amounts := self._flush(progress, optional=optional)):
             pass
-        with self.channel.agreed():
-            if _overwrites_at_first(self._optimizer) and self._optimizer.offload_optimizer:
-                # There, only what is reduced in the last backward reaches the CPU; the rest would be a stale gradient.
-                self._reduce(sorted(set(self._trained) - self._reduced))
-            self._reduced.clear()
-            self._has_graph = True
-            return epilogue()
-
-    def clear(self) -> None:
-        self._waiting.clear()
-        self._reduced.clear()
-        self._elements, self._has_graph = 0, True
-
-    def _take(self, param: nn.Parameter) -> None:
-        with placeholders():
-            grad, param.grad = param.grad, None
-        if grad is not None and grad.numel() == param.ds_numel:
-            self.put(param, grad)
-
-    def put(self, param: nn.Parameter, grad: Tensor) -> None:
-        if param.ds_id in self._waiting:
-            self._waiting[param.ds_id].add_(grad)
-        else:
-            self._waiting[param.ds_id] = grad
-            self._elements += grad.numel()
-
-    def _flush(self, progress: int) -> bool:
-        """Reduce what any rank has queued. True if backward has ended on all ranks."""
-        reply = self.channel.reduce(
-            "reducing gradients at the end of backward",
-            ("flush", self._name),
-            ready=sorted(self._waiting),
-            amount=progress,
-            optional=progress == _MORE,  # Mid-backward, a peer may be in a collective of the model's own.
-        )
-        if not reply.agreed:
-            return False
-        if set(reply.amounts) == {_DONE_WITHOUT_GRAPH}:
+        if set(amounts) == {_Progress.DONE_WITHOUT_GRAPH}:
             warn_once("no rank's loss requires grad, so this step trains nothing. Is the whole model frozen?")
-        with self.channel.agreed():
-            self._reduce(sorted({ds_id for ids in reply.notes.values() for ds_id in ids}))
-        return _MORE not in reply.amounts
+        with streams.changing_shards():
+            self.reducer.finish()
 
-    def _reduce(self, ids: list[int]) -> None:
-        _accumulate_from_zero(self._optimizer)
-        for ds_id in ids:
-            param = self._trained[ds_id]
-            grad = self._waiting.pop(ds_id, None)
-            if grad is None:
-                grad = param.new_zeros(param.ds_shape, device=self._device)
-            self._take(param)
-            _add_to_bucket(self._optimizer, param, grad)
-        self._reduced.update(ids)
-        self._elements = sum(grad.numel() for grad in self._waiting.values())
-        _reduce_buckets(self._optimizer)
+    def before_step(self) -> None:
+        self._round("in the optimizer step", "step")
+        self.reducer.finish()
 
+    def abandon(self) -> None:
+        """After a backward has failed."""
+        self._waiting.clear()
+        self._elements, self._has_graph, self.is_open = 0, True, False
+        self.reducer.abandon()
 
-def expect_outside(engine: Engine, optimizer: Optimizer) -> None:
-    """A weight that is also used outside its module is reduced twice."""
-    if engine.used_outside and hasattr(optimizer, "micro_step_id"):
-        _accumulate_from_zero(optimizer)
+    @property
+    def are_shown(self) -> bool:
+        return self.accumulation.in_batch or bool(self._waiting)
 
+    def show(self, weight: Weight) -> Tensor | None:
+        if self._waiting or self.is_open:
+            self.finish(optional=False)
+        return self.accumulation.show(weight)
 
-def reduce_outside(engine: Engine, optimizer: Optimizer) -> None:
-    """The gradients of weights that were used outside their modules: in a penalty, or a chunked or fused loss."""
-    waiting, engine.outside = engine.outside, {}
-    while waiting and engine.lockstep:
-        weight, grad = waiting.popitem()
-        engine.lockstep.put(weight.param, grad)
-    for channel, weights in transfer.by_channel(sorted(waiting, key=lambda weight: weight.id)).items():
-        what = "reducing the gradients of weights that the loss uses directly"
-        channel.reduce(what, ("outside", [weight.id for weight in weights]))
-        with channel.agreed(), placeholders():
-            _reduce_buckets(optimizer)  # They may hold the same weights' other gradients.
-            for weight in weights:
-                _add_to_bucket(optimizer, weight.param, waiting.pop(weight))
+    def drop(self, weights: Sequence[Weight], drop: Drop, *, to_none: bool = True) -> None:
+        for weight in weights if self._waiting else ():
+            if self._waiting.pop(weight.id, None) is not None:
+                self._elements -= weight.numel
+        self.accumulation.drop(weights, drop, to_none=to_none)
 
+    def assign(self, weight: Weight, value: Tensor) -> None:
+        """`p.grad = value`. Where the ranks' values differ, as those of `torch.autograd.grad` do, it is their mean."""
+        what, channel = "assigning to a partitioned weight's grad", self.channel
+        if self._waiting.pop(weight.id, None) is not None:
+            self._elements -= weight.numel
+        if not self._round(what, ("assign", weight.id), optional=True, assigned=weight):
+            return warn_at_line(f"only some ranks are {what}, so that is dropped. Make it on every rank.")
+        factor = self.accumulation.scale / channel.size
+        mean = value.to(weight.rank_device, torch.promote_types(value.dtype, torch.float32)).reshape(-1) * factor
+        with channel.agreed(), channel.watched(what), streams.changing_shards():
+            self.reducer.finish()
+            self.accumulation.expect([weight.id])
+            self.reducer.make_room(weight)
+            transfer.finish([channel.group.allreduce([mean])], channel, mean.device)
+            shard, (start, stop) = self.reducer.shards()[weight.id], weight.span
+            shard[: stop - start].add_(mean[start:stop].to(shard.device))
+            self.reducer.note_change([weight.id])
+        return None
 
-def refuse_stray(engine: Engine) -> None:
-    if engine.outside:
-        engine.outside = {}
-        raise UnsupportedError(
-            "partitioned weights have gradients from a backward() that the engine took no part in.\n"
-            "Add that term to the loss that goes to engine.backward."
-        )
+    def _flush_bucket(self) -> None:
+        if not getattr(self._optimizer, "_coalesce_grad_reduction", False):
+            self._flush(_Progress.MORE, optional=True)  # A peer may be in a collective of the model's own.
 
+    def _flush(self, progress: _Progress, *, optional: bool) -> list[int]:
+        return self._round("reducing gradients at the end of backward", "flush", progress, optional=optional)
 
-def _accumulate_from_zero(optimizer: Optimizer) -> None:
-    """On 0.16 a window's first backward overwrites where later ones add. Call this before its first reduction if a
-    parameter may be reduced twice or never."""
-    if _overwrites_at_first(optimizer) and optimizer.micro_step_id == 0:
-        optimizer.grad_partitions_flat_buffer.zero_()
-        optimizer.micro_step_id = 1
+    def _round(
+        self, what: str, key: object, amount: int = 0, *, optional: bool = False, assigned: Weight | None = None
+    ) -> list[int]:
+        """Reduce what any rank has queued. Returns each rank's `amount`, or nothing if they are elsewhere."""
+        note = [sorted(self._waiting), self.accumulation.note(assigned)]
+        reply = self.channel.reduce(what, (key, self._name), note=note, amount=amount, optional=optional)
+        if not reply.agreed:
+            return []
+        ids = sorted({key for ready, _ in reply.notes.values() for key in ready})
+        with self.channel.agreed(), streams.changing_shards():
+            if self.accumulation.edits() or not self.accumulation.in_batch:
+                self.reducer.finish()
+            self.accumulation.settle([edits for _, edits in reply.notes.values()], assigned)
+            self.accumulation.expect(ids)
+            self.reducer.reduce(self._take(ids))
+        return reply.amounts
 
-
-@torch.no_grad()
-def _add_to_bucket(optimizer: Optimizer, param: nn.Parameter, grad: Tensor) -> None:
-    # TiledMLP marks a gradient as not ready until its last tile, and DeepSpeed would drop it.
-    with placeholders(), replaced(param, "ds_grad_is_ready", True):
-        param.grad = torch.empty_like(param)  # torch refuses a full-size .grad on a placeholder, but not this.
-        param.grad.data = grad
-        optimizer.reduce_independent_p_g_buckets_and_remove_grads(param)
-
-
-@torch.no_grad()
-def _reduce_buckets(optimizer: Optimizer) -> None:
-    for arguments in [(dtype,) for dtype in sorted(getattr(optimizer, "ipg_buckets", ()), key=str)] or [()]:
-        getattr(optimizer, _REDUCE)(*arguments)
-
-
-def discard_unreduced(optimizer: Optimizer) -> None:
-    streams.join(getattr(optimizer, "reduce_and_partition_stream", None))  # It may still be reading them.
-    for param in [param for group in getattr(optimizer, "fp16_groups", ()) for param in group]:
-        param.grad = None
-    for bucket in getattr(optimizer, "ipg_buckets", {}).values():
-        bucket.params.clear()
-        bucket.elements = 0
-    getattr(optimizer, "params_in_ipg_bucket", []).clear()  # 0.16
-
-
-def discard_reduced(optimizer: Optimizer) -> None:
-    if stream := optimizer.reduce_and_partition_stream:  # With offload it writes to the host's memory.
-        stream.synchronize()
-    optimizer.zero_grad()
-    optimizer.grad_partitions_flat_buffer.zero_()
-    if hooks := getattr(optimizer, "_backward_hook_state", None):  # not in 0.16
-        hooks.backward_active_depth = 0
-        hooks.reset_for_new_step()
+    def _take(self, ids: Iterable[int]) -> dict[Weight, Tensor]:
+        """With zeros for the modules that this rank has not run."""
+        waiting, self._waiting, self._elements = self._waiting, {}, 0
+        return {
+            weight: waiting[weight.id] if weight.id in waiting else _zeros(weight)
+            for weight in map(Weights.current.by_id.__getitem__, ids)
+        }
 
 
-def _overwrites_at_first(optimizer: Optimizer) -> bool:
-    return not hasattr(optimizer, "_fill_missing_grad_partitions")
+def _zeros(weight: Weight) -> Tensor:
+    return weight.data.new_zeros(weight.shape, device=weight.rank_device)

@@ -22,7 +22,7 @@ _HOOK_SOURCES = ("deepspeed.runtime.zero.", "deepspeed.runtime.engine", "deepspe
 _MARKS = (
     "ds_id", "pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt", "ds_grads_remaining", "_external_params",
     "ds_external_parameters", "all_parameters", "ds_recompute_parameters", "ds_inflight_param_registry",
-    "_original_parameters", "_call_impl",
+    "_original_parameters", "_call_impl", "_zero_patch_inputs",
 )  # fmt: skip
 
 
@@ -85,6 +85,16 @@ def remove(module: nn.Module) -> None:
     vars(module).update(stripped(vars(module)))
     for mark in _MARKS:
         vars(module).pop(mark, None)
+
+
+def allow_another_backward(module: nn.Module) -> None:
+    """As backward enters a module. DeepSpeed counts down its outputs to gather for, and its inputs to free after."""
+    state = vars(module)
+    state["applied_pre_backward_ref_cnt"] += 1
+    if state.get("ds_grads_remaining", 0) > 0:
+        state["_zero_patch_inputs"] = state["ds_grads_remaining"]
+    else:
+        state["ds_grads_remaining"] = state.get("_zero_patch_inputs", 0)
 
 
 def fetch_with(module: nn.Module, weights: Sequence[Weight]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import threading
 import weakref
@@ -18,11 +19,13 @@ from ds_peft_patch.activity import Activity
 from ds_peft_patch.errors import UnsupportedError, warn_once
 from ds_peft_patch.patches import CORE, ENGINE_TRACKING, ENGINELESS_FORWARD
 from ds_peft_patch.ranks.threads import Threads
-from ds_peft_patch.step import engineless, freezing, lockstep, saved
+from ds_peft_patch.step import arrival, engineless, freezing, lockstep, saved, shapes
+from ds_peft_patch.step.accessors import zero_inner_grad
 from ds_peft_patch.step.calls import is_model
-from ds_peft_patch.step.engine import Engine, engine_behind
+from ds_peft_patch.step.engine import Engine, all_engines, engine_behind
 from ds_peft_patch.step.phases import MODEL_CALLS
 from ds_peft_patch.step.state import Models, engine_of
+from ds_peft_patch.step.updates import Updates, updates_of
 from ds_peft_patch.upstream import (
     ENGINE,
     INIT,
@@ -88,7 +91,10 @@ def start_engine(call: Call[None], deepspeed: DeepSpeedEngine, model: nn.Module 
             "backward. So block_fetch and lockstep are off, and a weight that is frozen during the run may still "
             "move. Run the same modules on every rank, and read or save weights only after engine.step()."
         )
-    lockstep.start_if_needed(engine, deepspeed)
+    engine.take_over_gradients()
+    if engine.trains:
+        shapes.start_if_needed(deepspeed.optimizer, engine.budget)
+    lockstep.start_if_wanted(engine, deepspeed)
 
 
 @CORE.wraps(f"{OPTIMIZER}.__init__")
@@ -96,11 +102,12 @@ def _start_optimizer(
     call: Call[None], optimizer: Optimizer, /, module: nn.Module, init_optimizer: torch.optim.Optimizer
 ) -> None:
     """It moves the shards into flat buffers, and drops frozen parameters from the user's optimizer for good."""
-    freezing.start(optimizer, init_optimizer)
+    optimizer._zero_patch_updates = Updates(optimizer, init_optimizer)
     with write.by_deepspeed(weights_in(module), "in deepspeed.initialize"):
         call()
     for param in [param for param in getattr(init_optimizer, "state", ()) if weight_of(param)]:
         del init_optimizer.state[param]  # The optimizer has made it for the whole weight, and now steps flat shards.
+    init_optimizer.zero_grad = functools.partial(zero_inner_grad, optimizer, init_optimizer.zero_grad)
 
 
 @CORE.wraps(f"{OFFLOAD}.setup_zero_stage3_hooks")
@@ -115,6 +122,7 @@ def _destroy(call: Call[None], offload: Offload, /) -> None:
     """`engine.destroy()` leaves a model that nothing gathers for."""
     call()
     if engine := engine_behind(offload):
+        engine.gradients = None
         for weight in engine.retire(engine.root.modules()):
             weight.param._z3_optimizer = None
             convert.forget_optimizer_slot(weight)
@@ -138,8 +146,30 @@ def _load(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
         return call()
 
 
-@CORE.wraps(f"{ENGINE}.module_state_dict")
+@CORE.wraps(f"{OPTIMIZER}._rigid_state_dict")
+def _save_optimizer(call: Call[dict[str, Any]], optimizer: Optimizer, /) -> dict[str, Any]:
+    """What flat buffers cannot say goes under a key that DeepSpeed ignores."""
+    return call() | updates_of(optimizer).state_dict()
+
+
+@CORE.wraps(f"{OPTIMIZER}._rigid_load_state_dict")
+def _load_optimizer(
+    call: Call[None], optimizer: Optimizer, /, state_dict: dict[str, Any], load_optimizer_states: bool
+) -> None:
+    call()
+    if load_optimizer_states:
+        updates_of(optimizer).load_state_dict(state_dict)
+
+
 @CORE.wraps(f"{ENGINE}.load_module_state_dict")
+def _load_module(call: Call[T], deepspeed: DeepSpeedEngine, /, checkpoint: dict[str, Any]) -> T:
+    """The run that saved it may have unfrozen weights that are frozen now."""
+    engine = engine_behind(deepspeed)
+    with freezing.as_in_checkpoint(engine, checkpoint) if engine and engine.gradients else nullcontext():
+        return _on_placeholders(call, deepspeed)
+
+
+@CORE.wraps(f"{ENGINE}.module_state_dict")
 def _on_placeholders(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
     """DeepSpeed's checkpoints hold placeholders on purpose, also where a model has a `state_dict` of its own."""
     with placeholders(weights) if (weights := weights_in(deepspeed.module)) else nullcontext():
@@ -152,6 +182,7 @@ def _on_placeholders(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
 @contextmanager
 def following() -> Iterator[None]:
     """Find the weights and engines that exist, and notice what is added to a model."""
+    from deepspeed import DeepSpeedEngine as Wrapper
     from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
     with (
@@ -169,12 +200,19 @@ def following() -> Iterator[None]:
                         engine.runner.install()
             for module in _existing(nn.Module):
                 weights_in(list(vars(module).get("_parameters", {}).values()))  # From now on they can be served.
+                if isinstance(module, Wrapper):
+                    _resume(module)
             yield
         finally:
             for module in list(Models.current.engines):
                 MODEL_CALLS.detach(module)
             for weight in list(Weights.current.by_id.values()):
                 weight.accept_gradients()
+                arrival.unhook(weight)
+            for engine in all_engines():
+                if engine.gradients:
+                    engine.gradients.close()
+                    engine.gradients = None
 
 
 @ENGINELESS_FORWARD.installs("deepspeed")
@@ -191,6 +229,16 @@ def _adopting() -> Iterator[None]:
         finally:
             for module in list(runner.adopted):
                 engineless.restore(module)
+
+
+def _resume(deepspeed: DeepSpeedEngine) -> None:
+    if not (engine := engine_behind(deepspeed)) or engine not in all_engines():
+        return
+    engine.deepspeed = weakref.ref(deepspeed)
+    for weight in weights_in(engine.root):
+        if weight.engine is engine:
+            arrival.hook(weight)
+    engine.take_over_gradients()
 
 
 def _route_calls(engine: Engine) -> None:
@@ -227,6 +275,8 @@ def _replacing_engine(model: nn.Module) -> Iterator[None]:
     for weight in taken:
         convert.forget_optimizer_slot(weight)
     for optimizer in set(taken.values()):
+        if engine := engine_behind(optimizer):
+            engine.gradients = None
         for hook in optimizer._grad_acc_hooks:
             hook.remove()
 

@@ -1,4 +1,4 @@
-"""An engine's training step when ranks may run different modules. `gradients` holds the reductions' own logic."""
+"""An engine's training step when ranks may run different modules."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ds_peft_patch import activity, settings
-from ds_peft_patch.architectures.uniformity import is_uniform
+from ds_peft_patch.architectures import registry
 from ds_peft_patch.errors import warn_once
 from ds_peft_patch.patches import LOCKSTEP
 from ds_peft_patch.ranks import setup
@@ -20,34 +20,36 @@ from ds_peft_patch.weights import State, Weight, gather, transfer, weight_of, we
 from ds_peft_patch.wrapping import Call, replaced
 
 
-def start_if_needed(engine: Engine, deepspeed: DeepSpeedEngine) -> None:
-    """Whether ranks can diverge depends on the model and the config."""
+def start_if_wanted(engine: Engine, deepspeed: DeepSpeedEngine) -> None:
+    """Any script can make ranks diverge, whatever the model: by its number of forwards, or by what enters its loss."""
     if not (weights := weights_in(engine.root)) or dist.get_world_size() == 1:
         return
     channel = transfer.channel_of(weights[0])
-    wanted = LOCKSTEP.on and not engine.has_foreign_step and settings.lockstep()
-    wanted = not is_uniform(engine.root) if wanted is None else wanted
+    wanted = LOCKSTEP.on and not engine.has_foreign_step and settings.lockstep() is not False
     mine = {**setup.mine(), "lockstep (DS_PEFT_PATCH_LOCKSTEP)": "on" if wanted else "off"}
     setup.require_equal(channel.write("starting an engine", "setup", note=mine).notes)
-    if wanted and (obstacle := _obstacle(deepspeed, weights)):
+    obstacle = _start(engine, deepspeed, weights) if wanted else ""
+    if obstacle and (settings.lockstep() or not registry.is_uniform(engine.root)):
         warn_once(f"lockstep is off, because {obstacle}. Every rank must run the same modules in the same order.")
-    elif wanted:
-        _start(engine, deepspeed, weights)
 
 
 def start_until_step(engine: Engine) -> None:
     """At a forward that only some ranks make with grad. The others may be keeping them company, or evaluating alone
     before they make the same forward. Only lockstep is right for both."""
-    deepspeed, weights = engine.deepspeed(), weights_in(engine.root)
-    if LOCKSTEP.on and deepspeed and not engine.has_foreign_step and not _obstacle(deepspeed, weights):
-        _start(engine, deepspeed, weights)
-        engine.lockstep_ends = True
+    if LOCKSTEP.on and (deepspeed := engine.deepspeed()):
+        _start(engine, deepspeed, weights_in(engine.root))
+        engine.lockstep_ends = engine.lockstep is not None
 
 
-def _start(engine: Engine, deepspeed: DeepSpeedEngine, weights: list[Weight]) -> None:
-    if (channel := transfer.channel_of(weights[0])).transport:
-        engine.lockstep = gradients.GradientQueue(deepspeed.optimizer, weights[0])
+def _start(engine: Engine, deepspeed: DeepSpeedEngine, weights: list[Weight]) -> str:
+    """Returns what stands in its way, or ""."""
+    if (
+        not (obstacle := _obstacle(engine, deepspeed, weights))
+        and (channel := transfer.channel_of(weights[0])).transport
+    ):
+        engine.lockstep = channel
         channel.in_lockstep += 1
+    return obstacle
 
 
 def gather_blocking(call: Call[object], params: Sequence[nn.Parameter]) -> object:
@@ -78,7 +80,7 @@ def in_step(engine: Engine) -> Iterator[None]:
     if not engine.lockstep:
         yield
         return
-    if (channel := engine.lockstep.channel).has_served:
+    if (channel := engine.lockstep).has_served:
         channel.has_served = False
         activity.count("steps in which ranks diverged")
     with channel.agreed():
@@ -88,7 +90,7 @@ def in_step(engine: Engine) -> Iterator[None]:
         engine.forget_trace()
 
 
-def _obstacle(deepspeed: DeepSpeedEngine, weights: Sequence[Weight]) -> str:
+def _obstacle(engine: Engine, deepspeed: DeepSpeedEngine, weights: Sequence[Weight]) -> str:
     sizes = {deepspeed.dp_world_size, *(weight.group.size() for weight in weights)}
     if sizes != {dist.get_world_size()} or deepspeed.sequence_parallel_size > 1 or deepspeed.has_moe_layers:
         return "the model uses tensor, pipeline, sequence or expert parallelism"
@@ -96,9 +98,7 @@ def _obstacle(deepspeed: DeepSpeedEngine, weights: Sequence[Weight]) -> str:
         return "ZeRO++ gathers from a second or quantized copy of the weights"
     if odd := [weight.format.value for weight in weights if not weight.is_plain]:
         return f"the weights are {odd[0]}"
-    if getattr(deepspeed, "zenflow", False) or getattr(deepspeed, "is_deepcompile_enabled", bool)():
-        return "ZenFlow and DeepCompile schedule their own communication"
-    return gradients.unknown_layout(deepspeed.optimizer)
+    return gradients.obstacle(deepspeed) if engine.trains else ""
 
 
 def _in_round(
@@ -108,7 +108,7 @@ def _in_round(
     served: Callable[[list[Weight], list[Tensor]], object],
 ) -> object:
     engine = engine_of_weight(weight_of(next(iter(params), None)))
-    if not engine or not engine.lockstep or (channel := engine.lockstep.channel).is_agreed:
+    if not engine or not engine.lockstep or (channel := engine.lockstep).is_agreed:
         return call()
     if not (missing := [weight for weight in weights_among(params) if weight.state is State.RELEASED]):
         return call()

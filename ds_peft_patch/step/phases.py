@@ -4,7 +4,8 @@
     backward    the same in reverse, while gradients are reduced
     step        the shards change, and no rank serves a read
 
-The profiler shows each phase as `ds_peft_patch::` and its name. `lifecycle` has an engine's start, end and checkpoints.
+The profiler shows each phase as `ds_peft_patch::` and its name. `lifecycle` has an engine's start, end and checkpoints,
+and `accessors` the calls by which a script reads, sets or drops gradients.
 """
 
 from __future__ import annotations
@@ -17,14 +18,15 @@ import torch
 from torch import Tensor, nn
 
 from ds_peft_patch.activity import label
-from ds_peft_patch.patches import CORE, LOCKSTEP, REQUIRES_GRAD
+from ds_peft_patch.patches import CORE, GRADIENTS, LOCKSTEP
 from ds_peft_patch.ranks.peers import Peers
 from ds_peft_patch.ranks.rounds import Reply
-from ds_peft_patch.ranks.threads import Threads, in_backward
-from ds_peft_patch.step import engineless, failures, freezing, gradients, hooks, lockstep, overhead
+from ds_peft_patch.ranks.threads import Threads, in_backward, is_background_thread
+from ds_peft_patch.step import engineless, failures, freezing, gradients, hooks, lockstep, overhead, saved
 from ds_peft_patch.step.calls import Method, Route
-from ds_peft_patch.step.engine import Engine, engine_behind
-from ds_peft_patch.step.state import engine_of
+from ds_peft_patch.step.engine import Engine, engine_behind, engines_in_order
+from ds_peft_patch.step.state import Models, engine_of
+from ds_peft_patch.step.updates import updates_of
 from ds_peft_patch.upstream import (
     COORDINATOR,
     ENGINE,
@@ -117,6 +119,7 @@ def _gather(call: Call[object], param_list: list[nn.Parameter], async_op: bool) 
 
 @CORE.wraps(f"{COORDINATOR}.release_sub_module")
 @CORE.wraps(f"{COORDINATOR}.release_and_reset_all")
+@CORE.wraps(f"{OPTIMIZER}.reduce_ready_partitions_and_remove_grads")
 @CORE.wraps(f"{ZERO}.stage3.count_used_parameters_in_backward", optional=True)
 def _on_placeholders(call: Call[T]) -> T:
     """These touch every parameter many times in a step, and looking up the caller of each access would be slow."""
@@ -143,50 +146,92 @@ def _backward(call: Call[T], deepspeed: DeepSpeedEngine, /, loss: Tensor) -> T:
     with label("backward"), Threads.current.running:
         _become_trainer(engine)
         engine.refuse_cast_weights()
-        freezing.note_backward(deepspeed)
         failures.refuse_leftovers(engine)
-        gradients.expect_outside(engine, deepspeed.optimizer)
-        if engine.lockstep:  # The ranks meet at the end.
-            loss = engine.lockstep.with_graph(loss, deepspeed)
+        if engine.trains:
+            freezing.note_backward(engine, deepspeed)
+        if engine.lockstep and engine.gradients:  # The ranks meet at the end.
+            loss = engine.gradients.with_graph(loss, deepspeed)
         else:
             _meet_for_backward(engine)
         try:
-            result = call(loss=loss)
+            with replaced(Models.current, "driver", deepspeed.optimizer):
+                result = call(loss=loss)
         except BaseException:
             failures.after_failed_backward(engine)
             raise
         engine.end_uses()
+        if GRADIENTS.on and not engine.gradients:
+            engine.unanswered = gradients.obstacle(deepspeed)
+    return result
+
+
+@CORE.wraps("torch:autograd._engine_run_backward")
+def _run_autograd(call: Call[T]) -> T:
+    """Every backward and `torch.autograd.grad`. It may run through any engine's model, and tell none of them."""
+    models = Models.current
+    if not models.engines or is_background_thread():
+        return call()
+    outermost, creates_graph = not in_backward(), call.args[3:4] == (True,)
+    with ExitStack() as stack:
+        stack.enter_context(replaced(models, "differentiating", call.kwargs.get("accumulate_grad") is False))
+        if creates_graph:
+            stack.enter_context(saved.for_second_order())
+        result = call()
+    for engine in engines_in_order() if outermost else ():
+        if engine.gradients and engine.gradients.is_open and not engine.running and not engine.drives:
+            engine.gradients.finish(optional=True)
+            engine.end_uses()
     return result
 
 
 @CORE.wraps(f"{ENGINE}._backward_prologue", optional=True)
-def _begin_backward(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
+def _begin_backward(call: Call[None], deepspeed: DeepSpeedEngine, /) -> None:
     """From 0.18.3 a plain `loss.backward()` runs the engine too, and nothing tells it if that fails."""
-    result = call()
-    if engine := engine_behind(deepspeed):
-        failures.expect_end_of_backward(engine)
-    return result
+    if not (engine := engine_behind(deepspeed)):
+        return call()
+    if engine.gradients and Models.current.differentiating:
+        return None
+    if engine.gradients and Models.current.driver and not engine.drives:
+        deepspeed._manual_backward_expected = True  # It would insist on a loss with its own scale.
+    call()
+    return failures.expect_end_of_backward(engine)
 
 
-@CORE.wraps(f"{OPTIMIZER}.reduce_ready_partitions_and_remove_grads")
-def _reduce_gradient(call: Call[None], optimizer: Optimizer, /, param: nn.Parameter) -> None:
-    """A weight's gradient is ready. In lockstep it waits, as another rank may have none."""
-    queue = engine.lockstep if (engine := engine_behind(optimizer)) else None
-    with placeholders():
-        queue.add(param) if queue and not getattr(optimizer, "_coalesce_grad_reduction", False) else call()
+@GRADIENTS.wraps(f"{ENGINE}._backward_prologue_per_tensor", optional=True)
+def _divide_by_batches(call: Call[Tensor], deepspeed: DeepSpeedEngine, /, grad: Tensor) -> Tensor:
+    """A plain backward is one batch of an accumulation, but `torch.autograd.grad` is not."""
+    return grad if Models.current.differentiating and engine_behind(deepspeed) else call()
+
+
+@GRADIENTS.wraps(f"{OFFLOAD}.pre_sub_module_backward_function")
+def _before_module_backward(call: Call[None], sub_module: nn.Module) -> None:
+    """DeepSpeed gathers and frees a module's weights in only one backward for each forward."""
+    hooks.allow_another_backward(sub_module)
+    call()
 
 
 @CORE.wraps(f"{OPTIMIZER}.independent_gradient_partition_epilogue")
 def _finish_backward(call: Call[T], optimizer: Optimizer, /) -> T:
-    """The gradients that are left are reduced, with those that DeepSpeed's hooks have not seen."""
-    if not (engine := engine_behind(optimizer)):
+    """The gradients that are left are reduced. Another engine's backward need not have reached it on every rank."""
+    if not (engine := engine_behind(optimizer)) or not engine.gradients:
         return call()
     with label("finish_backward"):
-        gradients.reduce_outside(engine, optimizer)
-        return engine.lockstep.finish(call) if engine.lockstep else call()
+        engine.gradients.finish(optional=Models.current.driver is not None and not engine.drives)
+        with engine.gradients.channel.agreed(), placeholders():
+            return call()
 
 
 # Step
+
+
+@GRADIENTS.wraps(f"{ENGINE}.step")
+def _end_batch(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
+    """Loops call `zero_grad` after it, and count on an accumulation's outliving that."""
+    if engine := engine_behind(deepspeed):
+        engine.unanswered = ""
+        if engine.gradients:
+            engine.gradients.accumulation.in_batch = False
+    return call()
 
 
 # Reflow and SuperOffload override it, and are imported only when an engine needs them.
@@ -196,14 +241,18 @@ def _step(call: Call[T], optimizer: Optimizer, /) -> T:
         return call()
     with label("step"):
         pointers.expire()
-        gradients.refuse_stray(engine)
         engine.refuse_cast_weights()
         failures.refuse_leftovers(engine)
+        if engine.gradients:
+            engine.gradients.before_step()
         with (
-            freezing.in_step(optimizer),
             lockstep.in_step(engine),
-            write.by_deepspeed(engine.trained(optimizer), "in the optimizer step"),
+            write.by_deepspeed(freezing.stepped(engine, optimizer), "in the optimizer step"),
         ):
+            freezing.before_step(engine, optimizer)
+            if engine.gradients:
+                engine.gradients.reducer.hand_over()
+                engine.gradients.accumulation.spend()
             return call()
 
 
@@ -219,18 +268,16 @@ def _release_all(call: Call[None], offload: Offload, /) -> None:
             return call()
 
 
-@REQUIRES_GRAD.wraps(f"{OPTIMIZER}._prepare_sub_group")
-def _before_update(call: Call[None], optimizer: Optimizer, /, sub_group_id: int) -> None:
-    """The step is about to move every parameter of a group, also those that have been frozen."""
-    call()
-    freezing.save(optimizer, sub_group_id)
+@CORE.wraps(f"{OPTIMIZER}._optimizer_step")
+def _update(call: Call[None], optimizer: Optimizer, /, sub_group_id: int) -> None:
+    """The user's optimizer is given one flat tensor for many weights, also for those that have no gradient."""
+    updates_of(optimizer).update(call, sub_group_id)
 
 
-@REQUIRES_GRAD.wraps(f"{OPTIMIZER}._release_sub_group")
-def _after_update(call: Call[None], optimizer: Optimizer, /, sub_group_id: int) -> None:
-    """Put back what the step has done to a group's frozen parameters."""
-    freezing.restore(optimizer, sub_group_id)
-    call()
+@CORE.wraps(f"{OPTIMIZER}._can_copy_back_from_cpu_adam", optional=True)
+def _may_fuse_update(call: Call[bool], optimizer: Optimizer, /, sub_group_id: int) -> bool:
+    """The fused update does not go through `_optimizer_step`."""
+    return updates_of(optimizer).is_plain(sub_group_id) and call()
 
 
 @CORE.wraps(f"{OPTIMIZER}._post_step")
@@ -240,18 +287,6 @@ def _after_step(call: Call[None], optimizer: Optimizer, /) -> None:
         if engine := engine_behind(optimizer):
             overhead.gather_persistent(engine, optimizer)
         call()
-
-
-@CORE.wraps(f"{ENGINE}.zero_grad")
-@CORE.wraps(f"{OPTIMIZER}.zero_grad")
-def _zero_grad(call: Call[T], part: DeepSpeedEngine | Optimizer, /) -> T:
-    """DeepSpeed clears neither the buffers that a failed backward has filled, nor gradients from outside a module."""
-    if not (engine := engine_behind(part)):
-        return call()
-    failures.give_up_failed_batch(engine)
-    engine.outside = {}
-    with placeholders():
-        return call()
 
 
 def _become_trainer(engine: Engine) -> None:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ds_peft_patch.patches import CORE
-from ds_peft_patch.step.state import thread
+from ds_peft_patch.step.state import Models, thread
 from ds_peft_patch.weights import State, Weight, gather, placeholders, weight_of
 from ds_peft_patch.wrapping import replaced, wrapped
 
@@ -63,6 +64,8 @@ class _Hooks:
     def unpack(self, packed: object) -> Tensor:
         if isinstance(packed, _WeightView):
             value = packed.place.read(packed.place.weight)
+            if torch.is_grad_enabled() and (second := Models.current.second_order):
+                second.watch(packed.place, value)
             return value.as_strided(packed.size, packed.stride, value.storage_offset() + packed.offset)
         if self.outer:
             return self.outer[1](packed)
@@ -74,6 +77,36 @@ class _Hooks:
                 f"a tensor of shape {tuple(tensor.shape)} is at version {tensor._version}; expected version {version}"
             )
         return tensor
+
+
+class SecondOrder(_Hooks):
+    """For a backward that makes a graph. Its nodes save weights too, and no module's hook gathers for them."""
+
+    def __init__(self, outer: _HookPair | None) -> None:
+        super().__init__(outer)
+        self.watched, self._storages = {}, dict[int, StorageWeakRef]()
+
+    def watch(self, place: Place, value: Tensor) -> None:
+        """The weak reference keeps another tensor from getting the storage's address."""
+        address = torch._C._storage_address(value)
+        self._storages[address] = StorageWeakRef(value.untyped_storage())
+        self.watched[address] = [place._replace(start=value.storage_offset())]
+
+    def pack(self, tensor: Tensor) -> object:
+        if (weight := weight_of(tensor)) and weight.is_whole:
+            with placeholders():
+                return _WeightView(Place(weight, 0, tensor.dtype, read_alone), tensor.size(), tensor.stride(), 0)
+        return super().pack(tensor)
+
+
+@contextmanager
+def for_second_order() -> Iterator[None]:
+    hooks = SecondOrder(_hooks_in_force())
+    with ExitStack() as stack:
+        if torch._C._autograd._saved_tensors_hooks_is_enabled():
+            stack.enter_context(replaced(Models.current, "second_order", hooks))
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack))
+        yield
 
 
 @contextmanager
@@ -127,7 +160,7 @@ def _giving_way_to_torch_func() -> Iterator[None]:
     """It refuses to run under saved-tensor hooks. So ours go meanwhile, and autograd saves as it does without us."""
 
     def disable(original: Callable[..., None], *args: Any) -> None:
-        if _are_ours(hooks := _hooks_in_force()):
+        if (hooks := _hooks_in_force()) and isinstance(getattr(hooks[0], "__self__", None), _Hooks):
             torch._C._autograd._pop_saved_tensors_default_hooks()
             thread.suspended_hooks.append(hooks)
         original(*args)
@@ -196,7 +229,7 @@ def _hooks_in_force() -> _HookPair | None:
 
 
 def _are_ours(hooks: _HookPair | None) -> bool:
-    return hooks is not None and isinstance(getattr(hooks[0], "__self__", None), _Hooks)
+    return hooks is not None and type(getattr(hooks[0], "__self__", None)) is _Hooks
 
 
 def for_recomputation(weight: Weight) -> nn.Parameter:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
     from ds_peft_patch.step.engine import Engine
     from ds_peft_patch.step.engineless import EnginelessRunner
     from ds_peft_patch.step.runner import Frame
-    from ds_peft_patch.step.saved import Place
+    from ds_peft_patch.step.saved import Place, SecondOrder
+    from ds_peft_patch.upstream import Optimizer
 
 
 class Models:
@@ -22,7 +24,12 @@ class Models:
 
     def __init__(self) -> None:
         self.engines: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Engine]] = weakref.WeakKeyDictionary()
+        self.live: weakref.WeakSet[Engine] = weakref.WeakSet()  # those that have any module
+        self.numbers = itertools.count()
         self.runner: EnginelessRunner | None = None  # for all other modules, while engineless_forward is in force
+        self.driver: Optimizer | None = None  # that of the engine whose `backward` is running
+        self.second_order: SecondOrder | None = None  # while a backward makes a graph
+        self.differentiating = False  # whether torch.autograd.grad is running, which adds to no `.grad`
 
 
 class _InModels(ThreadState):

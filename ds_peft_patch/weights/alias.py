@@ -97,13 +97,6 @@ def view_in(tensor: Tensor, whole: Tensor) -> Tensor:
     return tensor.geometry.view_in(whole) if isinstance(tensor, Alias) else whole
 
 
-def stand_in(shape: Sequence[int], like: Tensor) -> Tensor:
-    """A tensor of a weight's shape that takes no memory. NaN, so that a read of its values does not pass unseen."""
-    with torch.inference_mode(False):
-        value = torch.empty_strided((), (), dtype=like.dtype, device=like.device)  # zero.Init replaces the others.
-        return value.fill_(torch.nan if like.is_floating_point() else 0).expand(shape)
-
-
 def tracks(tensor: Tensor) -> bool:
     """Whether gradients flow through `tensor` to its weight."""
     with raw():

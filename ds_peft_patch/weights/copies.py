@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from ds_peft_patch.patches import DEEPCOPY
 from ds_peft_patch.weights import construction, convert, gather, transfer, write
-from ds_peft_patch.weights.alias import source_of, stand_in
+from ds_peft_patch.weights.alias import source_of
 from ds_peft_patch.weights.finding import weight_of
-from ds_peft_patch.weights.weight import State, Weight
+from ds_peft_patch.weights.gradient import Gradient
+from ds_peft_patch.weights.weight import State, Weight, stand_in
 from ds_peft_patch.wrapping import Call
 
 
@@ -25,7 +26,7 @@ def _deepcopy(call: Call[nn.Parameter], param: nn.Parameter, /, memo: dict[int, 
 
 def embedding_around(call: Call[nn.Embedding], embeddings: Tensor, freeze: bool) -> nn.Embedding:
     """As in torch, the new weight shares the old one's memory but has a `requires_grad` of its own."""
-    if not (table := source_of(embeddings)) or table.state is State.OPEN:
+    if not (table := source_of(embeddings)) or table.state is State.OPEN or isinstance(table, Gradient):
         return call()
     with construction.suspended():
         embedding = call(embeddings=stand_in(table.shape, table.data))

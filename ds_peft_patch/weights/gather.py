@@ -19,6 +19,7 @@ from ds_peft_patch.ranks.threads import Threads, doing, in_backward, is_backgrou
 from ds_peft_patch.weights import transfer
 from ds_peft_patch.weights.alias import Alias, source_of
 from ds_peft_patch.weights.finding import weight_of, weights_among
+from ds_peft_patch.weights.gradient import Gradient
 from ds_peft_patch.weights.shards import Format
 from ds_peft_patch.weights.state import Weights, thread
 from ds_peft_patch.weights.streams import make_current
@@ -52,7 +53,7 @@ def fetch(
         while missing := [weight for weight in shared if weight.id not in values]:
             values |= _fetch_some(channel, missing, what)
     with torch.inference_mode(False):
-        return [values[weight.id].to(device or weight.device, weight.dtype) for weight in weights]
+        return [weight.true_values(values[weight.id].to(device or weight.device)) for weight in weights]
 
 
 def _fetch_some(channel: Channel, weights: Sequence[Weight], what: str) -> dict[int, Tensor]:
@@ -152,7 +153,8 @@ def with_parameters(model: nn.Module, given: Mapping[str, object] | None) -> Sta
     if given is None:
         return own
     empty = [key for key, value in given.items() if isinstance(value, Tensor) and not value.numel()]
-    aliased = {key: weight.param for key, value in given.items() if (weight := source_of(value))}
+    sources = {key: source_of(value) for key, value in given.items()}
+    aliased = {key: weight.param for key, weight in sources.items() if weight and not isinstance(weight, Gradient)}
     return {**given, **{key: own[key] for key in empty if weight_of(own.get(key))}, **aliased}
 
 

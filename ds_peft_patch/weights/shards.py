@@ -109,6 +109,15 @@ class Shards:
         return self.param.ds_tensor.data
 
     @property
+    def factor(self) -> float:
+        """The ratio of the true values to those in the shards."""
+        return 1.0
+
+    def true_values(self, stored: Tensor) -> Tensor:
+        """For values from the shards."""
+        return stored.to(self.dtype)
+
+    @property
     def shard(self) -> Tensor:
         """Without the padding, as a view."""
         start, stop = self.span

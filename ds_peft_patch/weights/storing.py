@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from ds_peft_patch.weights.gradient import Gradient
 from ds_peft_patch.weights.shards import Format
 from ds_peft_patch.weights.state import Weights
 from ds_peft_patch.weights.weight import Weight, placeholders
@@ -17,6 +18,8 @@ def store(weight: Weight, value: Tensor, *, keep_precision: bool = False) -> Non
     shards on NVMe.
     """
     value, (start, stop) = value.detach(), weight.span
+    if isinstance(weight, Gradient):
+        return weight.put(value.reshape(-1)[start:stop])
     if weight.await_whole() and value.data_ptr() != weight.data.data_ptr():
         weight.data.copy_(value)
     part = value.reshape(-1)[start:stop]
@@ -29,6 +32,7 @@ def store(weight: Weight, value: Tensor, *, keep_precision: bool = False) -> Non
     for twin in weight.twins or ():
         if twin is not weight and twin.await_whole():
             twin.data.copy_(value)
+    return None
 
 
 def shard_changed(weight: Weight, *, keep_precision: bool = False) -> None:

@@ -12,7 +12,8 @@ from ds_peft_patch.ranks.channel import Channel
 from ds_peft_patch.ranks.counter import Counts
 from ds_peft_patch.ranks.peers import Peers
 from ds_peft_patch.ranks.rounds import Route
-from ds_peft_patch.weights import partials, streams
+from ds_peft_patch.weights import gradient, partials, streams
+from ds_peft_patch.weights.gradient import Gradient
 from ds_peft_patch.weights.retained import Keeper, RetainedShard
 from ds_peft_patch.weights.state import Weights
 from ds_peft_patch.weights.weight import Weight
@@ -243,18 +244,24 @@ class _ShardServer:
     def prepare(self, ids: Sequence[int], route: Route | None) -> Gather:
         return Gather([weight for weight in map(self._find, ids) if weight], self._channel, route)
 
-    def summarize(self, weight_id: int, statistic: str, entered: Counts | None) -> float:
+    def summarize(self, weight_id: int, statistic: str, entered: Counts | None) -> float | list[float]:
         weight = self._find(weight_id)
         assert weight
         if entered is None:
             return partials.of_shard(weight.shard, statistic)
-        with streams.beside_compute(self._channel, entered):
-            shard = weight.shard.cpu()
-        return partials.of_shard(shard, statistic)
+        of_each = statistic.startswith("each ") and isinstance(weight, Gradient)
+        results = []
+        for shard in weight.store.shards().values() if of_each else [weight.shard]:  # type: ignore[union-attr]
+            with streams.beside_compute(self._channel, entered):
+                on_host = shard.cpu()
+            results.append(partials.of_shard(on_host, statistic.removeprefix("each ")))
+        return results if of_each else results[0]
 
     def stop(self) -> None:
         if self.keeper:
             self.keeper.shards.clear()
 
     def _find(self, key: int) -> Servable | None:
+        if key < 0:
+            return gradient.find(key)
         return Weights.current.by_id.get(key) or (self.keeper.shards.get(key) if self.keeper else None)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from torch.utils.hooks import RemovableHandle
 
     from ds_peft_patch.weights.alias import Alias
+    from ds_peft_patch.weights.gradient import Store
     from ds_peft_patch.weights.tensor.intercept import Interceptor
 
 PIN = -1  # among a weight's users, the id of no module: an engine does not release what has a user
@@ -55,13 +56,21 @@ _PINNING = frozenset((Hold.COMPUTE, Hold.READ, Hold.WRITE))
 class Owner(Protocol):
     """The engine, as far as a weight needs to know it."""
 
-    used_outside: bool
     stream: torch.Stream | None  # on which it gathers
     budget: int
 
     def await_prefetch(self, weight: Weight) -> None: ...
 
-    def add_gradient(self, weight: Weight, grad: Tensor) -> None: ...
+    @property
+    def has_gradients(self) -> bool: ...
+
+    def take_gradient(self, weight: Weight) -> None: ...
+
+    def show_gradient(self, weight: Weight) -> Tensor | None: ...
+
+    def assign_gradient(self, weight: Weight, value: Tensor | None) -> bool: ...
+
+    def gradient_store(self) -> Store | None: ...
 
 
 class Weight(Shards):
@@ -77,7 +86,7 @@ class Weight(Shards):
         self.parked_from: torch.device | None = None  # where the shard belongs, while its model is moved to the CPU
         self.interceptor: Interceptor | None = None  # while true_weights is in force
         self.aliases: weakref.WeakValueDictionary[int, Alias] = weakref.WeakValueDictionary()
-        self.graphs: weakref.WeakSet[object] = weakref.WeakSet()  # autograd's nodes for its uses outside its module
+        self.graphs: weakref.WeakSet[object] = weakref.WeakSet()  # autograd's nodes for its uses without an engine
         self.recent: dict[str, tuple[int, StorageWeakRef]] = {}  # by purpose: a copy that may be alive, and its version
         self.addresses: Tensor | None = None  # untouched memory, for code that only compares pointers
         # While its whole copy has a merge that the shards lack: the adapters that they have, and the copy from before.
@@ -86,6 +95,7 @@ class Weight(Shards):
         self.twins: weakref.WeakSet[Weight] | None = None
         self._engine: weakref.ref[Owner] | None = None
         self._refusal: RemovableHandle | None = None
+        self.hooks: list[RemovableHandle] = []  # by which its engine gets its gradients
         param._zero_patch = Weights.current.by_id[self.id] = self
         if intercept := Weights.current.intercept:
             intercept(self)
@@ -157,6 +167,23 @@ class Weight(Shards):
             _DATA.__set__(self.param, value)
         self._set_status("AVAILABLE")
         return placeholder
+
+    def take_true_shape(self) -> None:
+        """torch gives a gradient only to a tensor of the same shape. So a released weight gets one with no memory."""
+        if not self.await_whole():
+            self.data = stand_in(self.shape, self.data)
+
+    def drop_true_shape(self) -> None:
+        if self.param.ds_status._name_ == "NOT_AVAILABLE":
+            self.release()
+
+    @contextmanager
+    def in_true_shape(self) -> Iterator[None]:
+        self.take_true_shape()
+        try:
+            yield
+        finally:
+            self.drop_true_shape()
 
     def mark_in_flight(self) -> None:
         self._set_status("INFLIGHT")
@@ -272,6 +299,13 @@ def _unguarded(weights: Sequence[Weight]) -> Iterator[None]:
         for weight in weights:
             weight.unguard_placeholder()
             weight.guard_placeholder()
+
+
+def stand_in(shape: Sequence[int], like: Tensor) -> Tensor:
+    """A tensor of a weight's shape that takes no memory. NaN, so that a read of its values does not pass unseen."""
+    with torch.inference_mode(False):
+        value = torch.empty_strided((), (), dtype=like.dtype, device=like.device)  # zero.Init replaces the others.
+        return value.fill_(torch.nan if like.is_floating_point() else 0).expand(shape)
 
 
 def shows_placeholders() -> bool:

@@ -14,6 +14,7 @@ from ds_peft_patch.ranks.protocol import Writing
 from ds_peft_patch.ranks.rounds import Reply
 from ds_peft_patch.ranks.threads import warn_at_line
 from ds_peft_patch.weights import gather, storing, streams, transfer
+from ds_peft_patch.weights.gradient import Gradient
 from ds_peft_patch.weights.partials import fingerprint
 from ds_peft_patch.weights.state import Weights, thread
 from ds_peft_patch.weights.weight import Hold, State, Weight
@@ -82,7 +83,10 @@ def assign(values: Mapping[Weight, Tensor], what: str, *, keep_precision: bool =
     refuse_quantized(values, what)
     whole = {weight: value.detach().to(weight.device, weight.dtype) for weight, value in values.items()}
     changes = [fingerprint(value) for value in whole.values()]
-    if whole and not commit(whole, what, changes, optional=bool(thread.deferred), keep_precision=keep_precision):
+    if whole and all(isinstance(weight, Gradient) for weight in whole):  # Without the plugin, there is none to change.
+        if not commit(whole, what, changes, optional=True):
+            warn_at_line("only some ranks change this gradient, so that is dropped. Change it on every rank.")
+    elif whole and not commit(whole, what, changes, optional=bool(thread.deferred), keep_precision=keep_precision):
         for weight, value in whole.items():
             thread.deferred[-1].append(weight)
             weight.fill(value.clone(memory_format=torch.contiguous_format))

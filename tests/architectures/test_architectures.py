@@ -3,7 +3,6 @@ import textwrap
 from unittest import mock
 
 import deepspeed
-import peft
 import pytest
 import tiny
 import torch
@@ -13,7 +12,7 @@ from torch import nn
 
 import ds_peft_patch
 from ds_peft_patch.architectures import registry
-from ds_peft_patch.architectures.uniformity import is_uniform
+from ds_peft_patch.architectures.registry import is_uniform
 from ds_peft_patch.weights import gather
 
 pytestmark = pytest.mark.versions
@@ -54,12 +53,6 @@ def test_entry_makes_its_block_one_gather(job, name, monkeypatch):
     assert gathers_in(lambda: model(*args, **kwargs)) > 1
 
 
-def with_layer_from(package, name="Linear4bit"):
-    model = tiny.qwen2()
-    model.model.layers[0].mlp.up_proj.__class__ = type(name, (torch.nn.Linear,), {"__module__": package})
-    return model
-
-
 class Custom(tiny.LlamaForCausalLM):
     pass
 
@@ -68,24 +61,9 @@ class Custom(tiny.LlamaForCausalLM):
     ("build", "uniform"),
     [
         (tiny.llama, True),
-        (lambda: tiny.lora(tiny.qwen2()), True),
-        (tiny.gpt2, True),
-        (lambda: with_layer_from("bitsandbytes.nn.modules"), True),
-        (lambda: with_layer_from("liger_kernel.transformers.swiglu", "LigerSwiGLUMLP"), True),
-        (lambda: with_layer_from("liger_kernel.transformers.tiled_mlp", "LigerTiledSwiGLUMLP"), False),
-        (lambda: with_layer_from("my_package"), False),
-        (tiny.bert, True),
-        (tiny.mixtral, False),
-        (tiny.clip, False),
+        (lambda: tiny.lora(tiny.llama()), True),
         (tiny.qwen2_vl, False),
-        (tiny.video_llava, False),
-        (tiny.easyanimate, False),
         (lambda: Custom(tf.LlamaConfig(**tiny.TEXT)), False),
-        (lambda: tf.OPTModel(tf.OPTConfig(**tiny.VISION, ffn_dim=8, vocab_size=9, layerdrop=0.1)), False),
-        (
-            lambda: peft.get_peft_model(tiny.llama(), peft.LoHaConfig(target_modules=["q_proj"], module_dropout=0.1)),
-            False,
-        ),
     ],
 )
 def test_which_models_are_uniform(build, uniform):

@@ -18,7 +18,8 @@ from ds_peft_patch.patching import patcher
 NAMES = list(ds_peft_patch.status())
 # The table in docs/patches.md.
 NEEDED_BY = {
-    "engine_tracking": "engineless_forward lockstep block_fetch dtype_cast true_weights trainer_evaluate",
+    "engine_tracking": "engineless_forward gradients block_fetch dtype_cast true_weights trainer_evaluate",
+    "gradients": "lockstep",
     "engineless_forward": "generate",
     "true_weights": "load_state_dict safetensors_save num_parameters easyanimate",
     "load_state_dict": "diffusers_load",

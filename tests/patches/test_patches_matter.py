@@ -12,7 +12,16 @@ from architectures import test_architectures
 from harness import Job
 from integrations import test_merge, test_pretrained, test_trainer, test_tuners
 from saving import test_saving
-from step import test_blocks, test_changes, test_embedding, test_engineless, test_launchers, test_lockstep
+from step import (
+    test_blocks,
+    test_changes,
+    test_embedding,
+    test_engineless,
+    test_gradients,
+    test_launchers,
+    test_lockstep,
+    test_optimizers,
+)
 from weights import test_gathered, test_loading
 from weights.tensor import test_autograd, test_reads, test_writes
 
@@ -48,9 +57,9 @@ WITNESSES = {
     "block_fetch": Witness(
         test_blocks.test_model_that_fits_is_gathered_once_for_a_step_or_for_all_tokens, [], r"assert \[\] =="
     ),
-    "requires_grad": Witness(
-        test_changes.test_layers_that_are_frozen_during_the_run_stay_as_they_are, ["momentum", [[0], [1]]], DIFFERENT
-    ),
+    "requires_grad": Witness(test_optimizers.test_weight_that_no_rank_has_used_is_left_alone, [], "off by"),
+    "optimizer_shapes": Witness(test_optimizers.test_optimizer_that_looks_at_shapes_gets_whole_weights, [{}], "off by"),
+    "gradients": Witness(test_gradients.test_zero_grad_drops_only_what_no_step_has_followed, [{}], "off by"),
     "list_arguments": Witness(
         test_changes.test_module_writes_into_a_list_that_it_is_given, [], r"assert \(1, \[0\]\) =="
     ),

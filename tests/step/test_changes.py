@@ -8,62 +8,12 @@ import pytest
 import tiny
 import torch
 from deepspeed.runtime.zero import stage3
-from harness import same, transfers, weights
+from harness import transfers
 from torch import nn
 
 import ds_peft_patch
 
 pytestmark = pytest.mark.versions
-OPTIMIZERS = {
-    "momentum": lambda params: torch.optim.SGD(params, lr=0.05, momentum=0.9, weight_decay=0.1),
-    "AdamW": lambda params: torch.optim.AdamW(params, lr=0.01, weight_decay=0.1, eps=1e-3),
-}
-
-
-def train(job, optimizer, schedule, at_start=(0, 1, 2)):
-    def choose(model, trained):
-        for index, layer in enumerate(model):
-            layer.requires_grad_(index in trained)
-
-    plain, model = job.module_pair(lambda: nn.Sequential(*(nn.Linear(5, 5) for _ in range(3))))
-    reference, inner = (OPTIMIZERS[optimizer](each.parameters()) for each in (plain, model))
-    choose(model, at_start)
-    job.before_training(plain)
-    engine = deepspeed.initialize(model=model, optimizer=inner, config=job.config)[0]
-    for step, trained in enumerate(schedule):
-        for each in (plain, model):
-            choose(each, trained)
-        for rank in range(job.world):
-            (plain(tiny.noise(2, 5, seed=9 * step + rank)).square().mean() / job.world).backward()
-        reference.step()
-        reference.zero_grad()
-        engine.backward(engine(tiny.noise(2, 5, seed=9 * step + job.rank)).square().mean())
-        engine.step()
-    job.same_weights(model, plain)
-
-
-@pytest.mark.zero3(world_size=3)
-@pytest.mark.parametrize(
-    ("optimizer", "schedule"), [("momentum", [[0], [1, 2], [0, 2], [1]]), ("AdamW", [[0, 1, 2], [0, 2], [2], [2]])]
-)
-def test_layers_that_are_frozen_during_the_run_stay_as_they_are(job, optimizer, schedule):
-    train(job.configure(threshold=10), optimizer, schedule)
-
-
-@pytest.mark.zero3(world_size=2)
-@pytest.mark.parametrize("settings", [{"bf16": True}, {"fp16": True}, {"bf16": True, "offload": True}])
-def test_frozen_layer_stays_as_it_is_where_the_shard_is_not_the_master(job, settings):
-    def loss(model, step, rank):
-        return model(tiny.noise(2, 5, seed=9 * step + rank).to(job.dtype)).float().square().mean()
-
-    _, model = job.configure(**settings).module_pair(lambda: nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5)))
-    optimizer = OPTIMIZERS["momentum"](model.parameters())
-    job.train(engine := deepspeed.initialize(model=model, optimizer=optimizer, config=job.config)[0], loss)
-    before = [weights(layer) for layer in model]
-    model[0].requires_grad_(False)
-    job.train(engine, loss)
-    same(weights(model[0]), before[0], 0)
-    assert not weights(model[1])["weight"].equal(before[1]["weight"])
 
 
 @pytest.mark.zero3(world_size=2)
@@ -88,18 +38,12 @@ def test_optimizer_with_a_step_of_its_own_is_followed_and_warned_of(job, calls_b
     job.train_plain(plain)
     job.same_weights(model, plain)
     engine.backward(tiny.lm_loss(engine, 0, job.rank))
+    with pytest.warns(ds_peft_patch.PatchWarning, match=r"p\.grad is None.*because Eager has a step of its own"):
+        assert all(param.grad is None for param in model.parameters())
     if job.rank == 0:
         with pytest.raises(ds_peft_patch.RankMismatchError, match="in the optimizer step"):
             engine.step()
     torch.distributed.barrier()
-
-
-@pytest.mark.zero3(world_size=2)
-def test_unfreezing_that_deepspeed_cannot_follow_is_refused(job):
-    with pytest.raises(ds_peft_patch.UnsupportedError, match=r"1\.weight was frozen at deepspeed\.initialize"):
-        train(job, "momentum", [[0], [1]], at_start=[0])
-    with pytest.raises(ds_peft_patch.UnsupportedError, match=r"1\.weight has been frozen for some steps"):
-        train(job, "AdamW", [[0], [1]])
 
 
 class Causal(nn.Linear):

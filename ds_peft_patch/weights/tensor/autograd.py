@@ -1,4 +1,4 @@
-"""Gradients of weights that are used outside their own module. A placeholder cannot take one, so the engine does."""
+"""Gradients of weights that are used outside their own module."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from ds_peft_patch.errors import UnsupportedError
+from ds_peft_patch.ranks.threads import is_background_thread
 from ds_peft_patch.weights.alias import Alias, Intercepted, tracks, weight_behind
 from ds_peft_patch.weights.weight import Weight
 
@@ -32,7 +33,10 @@ class Connect(torch.autograd.Function):
 
 def connected(weight: Weight, value: Tensor) -> Tensor:
     """`value` as a tensor whose gradient is the weight's."""
-    result = Connect.apply(any_view(), [value], functools.partial(_deliver, weight))
+    if weight.hooks and not is_background_thread():
+        with weight.in_true_shape():
+            return Connect.apply(weight.param, [value], lambda grad: grad)
+    result = Connect.apply(any_view(), [value], functools.partial(_refuse, weight))
     weight.graphs.add(result.grad_fn)
     return result
 
@@ -56,21 +60,15 @@ def refuse_write_in_graph(targets: Sequence[Tensor]) -> None:
 def with_inputs(
     func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], intercepted: list[Tensor]
 ) -> Any:
-    """`torch.autograd.grad`, or `backward(inputs=...)`. They would not find what `connected` has put into the graph."""
+    """`torch.autograd.grad`, or `backward(inputs=...)`. They would not find a weight that has no engine in the graph."""
     if any(weight and weight.graphs for weight in map(weight_behind, intercepted)):
         raise UnsupportedError(
-            f"torch.autograd.{func.__name__} was asked for the gradient of a partitioned weight that is used outside "
-            "its module.\nCall engine.backward(loss), and read it with deepspeed.utils.safe_get_full_grad."
+            f"torch.autograd.{func.__name__} wants the gradient of a partitioned weight that has no engine.\n"
+            "Pass the model to deepspeed.initialize, or ask inside `with ds_peft_patch.gathered(model):`."
         )
     return func(*args, **kwargs)
 
 
-def _deliver(weight: Weight, grad: Tensor) -> None:
-    if not (engine := weight.engine):
-        if grad.any():  # Scripts add `0 * weight.sum()` to a loss to keep DDP from waiting for that weight.
-            weight.raise_for_gradient("an expression outside any module")
-        return
-    for hook in list((weight.param._backward_hooks or {}).values()):  # Users mask rows of an embedding this way.
-        changed = hook(grad)
-        grad = grad if changed is None else changed
-    engine.add_gradient(weight, grad)
+def _refuse(weight: Weight, grad: Tensor) -> None:
+    if grad.any():  # Scripts add `0 * weight.sum()` to a loss to keep DDP from waiting for that weight.
+        weight.raise_for_gradient("an expression outside any module")

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_peft_patch.weights.alias import Alias, Intercepted, stand_in, tensors_in, weight_behind, with_tensors
+from ds_peft_patch.weights.alias import Alias, Intercepted, tensors_in, weight_behind, with_tensors
 from ds_peft_patch.weights.finding import weight_of, weights_among
 from ds_peft_patch.weights.shards import raw
 from ds_peft_patch.weights.tensor import (
     autograd,
     callers,
     export,
+    gradients,
     pointers,
     rebinding,
     shardwise,
@@ -23,7 +24,7 @@ from ds_peft_patch.weights.tensor import (
     views,
     whole,
 )
-from ds_peft_patch.weights.weight import placeholders
+from ds_peft_patch.weights.weight import placeholders, stand_in
 
 Function = Callable[..., Any]
 
@@ -104,7 +105,7 @@ def _on_values(name: str, func: Function, args: Sequence[Any], kwargs: Mapping[s
         return func(*args, **kwargs)
     if name in pointers.NAMES:
         return pointers.take(name, func, args, kwargs)
-    for shortcut in (views.attempt, shardwise.attempt, statistics.attempt):
+    for shortcut in (views.attempt, gradients.attempt, shardwise.attempt, statistics.attempt):
         if (result := shortcut(name, func, args, kwargs)) is not NotImplemented:
             return result
     return whole.run(name, func, args, kwargs)

@@ -12,6 +12,7 @@ from ds_peft_patch.errors import UnsupportedError
 from ds_peft_patch.patches import TRUE_WEIGHTS
 from ds_peft_patch.weights import convert, copies, write
 from ds_peft_patch.weights.alias import Alias, Intercepted, source_of, weight_behind
+from ds_peft_patch.weights.gradient import Gradient
 from ds_peft_patch.weights.shards import raw
 from ds_peft_patch.weights.tensor import shardwise, views
 from ds_peft_patch.weights.tensor.whole import as_ordinary, values_of
@@ -23,6 +24,8 @@ def rebind(tensor: Tensor, value: Tensor) -> None:
     what = "assigning to the .data of a partitioned weight"
     if not isinstance(value, Tensor):
         raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
+    if isinstance(gradient := source_of(tensor), Gradient) and gradient.shown == id(tensor):
+        return write.assign({gradient: values_of(value).expand(gradient.shape)}, what)
     if isinstance(tensor, Alias):
         return _rebind_alias(tensor, values_of(value))
     weight = weight_behind(tensor)
@@ -46,7 +49,7 @@ def rebind(tensor: Tensor, value: Tensor) -> None:
 def new_parameter(data: Tensor, requires_grad: bool) -> nn.Parameter:
     """`nn.Parameter(data)`. As in torch it shares the memory of a whole weight. That of a part it cannot."""
     with raw():
-        if (weight := source_of(data)) and weight.state is not State.OPEN:
+        if (weight := source_of(data)) and weight.state is not State.OPEN and not isinstance(weight, Gradient):
             return copies.derive(weight, requires_grad, "making a Parameter of a partitioned weight", share=True)
         return nn.Parameter(values_of(data), requires_grad)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from ds_peft_patch.ranks.protocol import digest
 from ds_peft_patch.weights import gather, storing, transfer, write
 from ds_peft_patch.weights.alias import Intercepted, source_of
+from ds_peft_patch.weights.gradient import Gradient
 from ds_peft_patch.weights.partials import fingerprint
 from ds_peft_patch.weights.state import thread
 from ds_peft_patch.weights.tensor import autograd
@@ -57,12 +58,17 @@ class _Write:
     def identity(self) -> list[object]:
         """Something short that is equal on ranks whose arguments are."""
         return [
-            (weight.id,) if weight else (value.dtype, fingerprint(value)) if isinstance(value, Tensor) else value
+            (weight.id, weight.factor)
+            if weight
+            else (value.dtype, fingerprint(value))
+            if isinstance(value, Tensor)
+            else value
             for value, weight in zip(self.values, self.weights, strict=True)
         ]
 
     def on_shards(self) -> list[Any]:
-        own = [weight.shard if weight else value for value, weight in zip(self.values, self.weights, strict=True)]
+        pairs = zip(self.values, self.weights, strict=True)
+        own = [weight.true_values(weight.shard) if weight else value for value, weight in pairs]
         for index, value in enumerate(own):
             if index and isinstance(value, Tensor):
                 whole = value.dim() and not self.weights[index]
@@ -95,14 +101,17 @@ def attempt(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: Ma
     copies = [part.on_copies(what) if part.target.await_whole() else None for part in writes]
     ids, amount = [part.target.id for part in writes], digest((name, list(kwargs), [w.identity() for w in writes]))
     with write.changing([writes[0].target]):
-        reply = channel.write(what, "shardwise", ids, amount=amount, optional=bool(thread.deferred))
+        optional = bool(thread.deferred) or isinstance(writes[0].target, Gradient)
+        reply = channel.write(what, "shardwise", ids, amount=amount, optional=optional)
         if not reply.agreed or len(set(reply.amounts)) > 1:
             return NotImplemented
         for part, whole in zip(writes, copies, strict=True):
-            values = [v.detach() if isinstance(v, Tensor) and v.requires_grad else v for v in whole or part.on_shards()]
-            values = [[value] if is_list else value for value, is_list in zip(values, listed, strict=True)]
+            own = [v.detach() if isinstance(v, Tensor) and v.requires_grad else v for v in whole or part.on_shards()]
+            values = [[value] if is_list else value for value, is_list in zip(own, listed, strict=True)]
             func(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
-            if whole:
+            if isinstance(part.target, Gradient):
+                part.target.put(own[0])
+            elif whole:
                 storing.store(part.target, whole[0], keep_precision=name != "copy_")
             else:
                 storing.shard_changed(part.target, keep_precision=name != "copy_")
@@ -111,4 +120,5 @@ def attempt(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: Ma
 
 def _has_true_shard(weight: Weight) -> bool:
     shard, plain = weight.padded_shard, weight.is_plain and not weight.quantization and weight.twins is None
-    return plain and shard.dtype == weight.dtype and shard.numel() == weight.shard_numel
+    alike = shard.dtype == weight.dtype or isinstance(weight, Gradient)
+    return plain and alike and shard.numel() == weight.shard_numel

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from ds_peft_patch.weights import partials, transfer
 from ds_peft_patch.weights.alias import Intercepted, is_own_leaf, source_of, tracks
+from ds_peft_patch.weights.gradient import Gradient
 from ds_peft_patch.weights.state import Weights
+from ds_peft_patch.weights.tensor import gradients
 from ds_peft_patch.weights.weight import Weight
 
 _SIMPLE = {"sum": "sum", "mean": "sum", "max": "max", "amax": "max", "min": "min", "amin": "min"}
@@ -27,8 +29,11 @@ def attempt(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: Ma
         return NotImplemented
     results = []
     for weight in weights:
-        by_rank = transfer.channel_of(weight).summarize(f"taking the {name} of a weight", weight.id, statistic)
+        what = f"taking the {name} of a weight"
+        by_rank = gradients.norm_by_rank(weight, statistic, what) if isinstance(weight, Gradient) else None
+        by_rank = by_rank or transfer.channel_of(weight).summarize(what, weight.id, statistic)
         value = partials.combined(weight, statistic, by_rank) / (weight.numel if name == "mean" else 1)
+        value *= 1 if statistic == "norm 0.0" else weight.factor
         results.append(weight.data.new_tensor(value, dtype=kwargs.get("dtype") or weight.dtype))
     return tuple(results) if name == "_foreach_norm" else results[0]
 
@@ -52,4 +57,6 @@ def _summable(tensor: Tensor) -> Weight | None:
         return None
     if weight.is_whole or weight in Weights.current.exposed or not weight.is_plain or not weight.numel:
         return None
+    if isinstance(weight, Gradient):
+        return weight if weight.factor > 0 else None
     return weight if weight.dtype.is_floating_point and weight.padded_shard.dtype == weight.dtype else None

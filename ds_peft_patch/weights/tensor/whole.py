@@ -83,8 +83,6 @@ class _Copies:
         weight = weight_behind(tensor)
         assert weight
         whole = self.wholes[weight]
-        if tracks(tensor) and (engine := weight.engine):
-            engine.used_outside = True  # Even with grad off: this may be the first pass of a checkpointed layer.
         whole = autograd.connected(weight, whole) if tracks(tensor) and torch.is_grad_enabled() else whole.detach()
         return _finish(tensor, whole)
 

@@ -1,4 +1,4 @@
-"""Operations drawn from torch's own list, on weights of drawn shapes and dtypes, against plain tensors.
+"""Operations drawn from torch's own list, on weights and gradients of drawn shapes, against plain tensors.
 
 `DRAWS=all` runs every operation.
 """
@@ -11,6 +11,7 @@ import warnings
 import pytest
 import tiny
 import torch
+from deepspeed.utils import safe_get_full_grad
 from harness import gathered_names, whole
 from torch import nn
 from torch.utils._pytree import tree_map
@@ -27,13 +28,13 @@ def can_be_weight(value):
     return dense and value.is_floating_point() and value.numel() > 0
 
 
-def draws(seed):
+def draws(seed, dtypes=(torch.float32, torch.float32, torch.bfloat16, torch.float64)):
     from torch.testing._internal.common_methods_invocations import op_db
 
     draw = random.Random(seed)
     usable = [op for op in op_db if not any(word in op.name for word in UNDEFINED)]
     for op in usable if DRAWS == "all" else draw.sample(usable, int(DRAWS)):
-        dtype = draw.choice([torch.float32, torch.float32, torch.bfloat16, torch.float64])
+        dtype = draw.choice(dtypes)
         torch.manual_seed(seed)
         samples = op.sample_inputs(tiny.device(), dtype) if op.supports_dtype(dtype, tiny.device()) else []
         if samples := [sample for sample in itertools.islice(samples, 12) if can_be_weight(sample.input)]:
@@ -41,9 +42,9 @@ def draws(seed):
             yield op.name, variant, draw.choice(samples), draw
 
 
-def outcome(variant, sample, module, through):
-    """The result or the kind of error, with the module's parameters in place of the sample's first tensors."""
-    params = iter(module.parameters())
+def outcome(variant, sample, params, through):
+    """The result or the kind of error, with `params` in place of the sample's first tensors."""
+    params = iter(params)
     first, *rest = (through(next(params)) if can_be_weight(value) else value for value in (sample.input, *sample.args))
     rest, options = tree_map(
         lambda x: x.clone() if type(x) is torch.Tensor and not can_be_weight(x) else x, (rest, sample.kwargs)
@@ -91,3 +92,35 @@ def test_operation_gives_the_plain_tensors_result(job, ranks):
             wrong.append(f"{name} ({variant}): {error}"[:300])
     assert not wrong, "\n".join(wrong)
     assert ran > 35
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(n, marks=pytest.mark.zero3(n, timeout=600)) for n in (2, 3)])
+def test_operation_gives_the_plain_gradients_result(job, ranks):
+    """One engine has the weights for all operations. With 2 ranks, the shards hold a loss scale."""
+    warnings.simplefilter("ignore")
+    cases, wrong = list(draws(seed=10 + ranks, dtypes=[torch.float32])), []
+    values = [[v.contiguous().clone() for v in (case[2].input, *case[2].args) if can_be_weight(v)] for case in cases]
+    model = nn.ModuleList(nn.ParameterList(map(torch.zeros_like, tensors)) for tensors in values)
+    engine = job.engine(model)
+    engine.optimizer.override_loss_scale(8.0 if ranks == 2 else 1.0)
+    pairs = [pair for params, tensors in zip(model, values, strict=True) for pair in zip(params, tensors, strict=True)]
+    engine.backward(sum((param * value).sum() for param, value in pairs))
+    for (name, variant, sample, draw), params in zip(cases, model, strict=True):
+        plain = [param.grad.clone() for param in params]
+        through = draw.choice([lambda p: p.grad, lambda p: p.grad.data])
+        want = outcome(variant, sample, plain, lambda grad: grad)
+        try:
+            got = outcome(variant, sample, params, through)
+            if isinstance(want, type) or want is None:
+                assert got == want
+            else:
+                torch.testing.assert_close(got, want, equal_nan=True)
+            torch.testing.assert_close(
+                [safe_get_full_grad(p) / engine.optimizer.loss_scale for p in params], plain, equal_nan=True
+            )
+        except ds_peft_patch.UnsupportedError:
+            assert name in ("t", "transpose", "squeeze", "unsqueeze"), name
+        except AssertionError as error:
+            wrong.append(f"{name} ({variant}): {error}"[:300])
+    assert not wrong, "\n".join(wrong)
+    assert len(cases) > 35
