@@ -27,13 +27,12 @@ import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 
 from benchmarks import jobs, measure, report, steps, tensor_jobs  # noqa: E402
+from ds_peft_patch.step.engine import all_engines  # noqa: E402
 
 _GROUPS = [jobs.lookup, jobs.adapter, jobs.frozen, jobs.save, tensor_jobs.tensors, tensor_jobs.interception]
 GROUPS = {group.__name__: group for group in [*_GROUPS, jobs.idle]}
-# The last two use lockstep. Once on, it stays on for the process group.
-RACES = {"step": steps.lora} | {
-    race.__name__: race for race in [steps.variants, steps.generate, steps.lockstep, steps.media]
-}
+_RACES = [steps.fits, steps.variants, steps.generate, steps.lockstep, steps.media]
+RACES = {"step": steps.lora} | {race.__name__: race for race in _RACES}
 _TIMEOUT = 7200  # seconds
 _WARM_UP = 3  # steps until DeepSpeed has recorded the order of modules, and prefetches
 
@@ -73,18 +72,26 @@ def race(job: steps.Race, repeats: int, tolerance: float) -> dict[str, Any]:
         with without_plugin():
             return results | {name: action(name) for name in job.runners if name not in results}
 
+    def settled(how: Callable[[steps.Step], Any], name: str) -> Any:
+        if job.runners[name].with_plugin:
+            started[name]()  # Turning the plugin off for the peers has dropped what it keeps between steps.
+        return how(started[name])
+
     started = for_each(lambda name: job.runners[name].start())
     for result in (results := for_each(lambda name: [started[name]() for _ in range(_WARM_UP)])).values():
         torch.testing.assert_close(result, results["plugin"], atol=tolerance, rtol=tolerance)
-    turns = [for_each(lambda name: measure.seconds(started[name])) for _ in range(repeats or 1)]
+    turns = [for_each(functools.partial(settled, measure.seconds)) for _ in range(repeats or 1)]
     times = {name: [turn[name] for turn in turns] for name in job.runners}
     ways = {
         name: _spread(times[name]) | costs | {"speedup": _speedup(times["plugin"], times[name])}
-        for name, costs in for_each(lambda name: measure.costs(started[name])).items()
+        for name, costs in for_each(functools.partial(settled, measure.costs)).items()
     }
     started.clear()
+    for engine in all_engines():  # DeepSpeed never lets go of one, and it would keep its claim on the budget.
+        engine.offload.destroy()
     floor = job.floor and job.floor()
-    return {"job": job.name, "ways": ways, "floor": floor and statistics.median(measure.seconds(floor) for _ in turns)}
+    seconds = floor and statistics.median(measure.seconds(floor) for _ in turns)
+    return {"job": job.name, "share": job.share, "ways": ways, "floor": seconds}
 
 
 def _spread(times: list[float]) -> dict[str, Any]:
@@ -133,6 +140,7 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", choices=[*GROUPS, *RACES], default=[*GROUPS, *RACES])
     parser.add_argument("--json", type=Path, help="write the results, with versions and hardware")
     parser.add_argument("--chart", type=Path, help="write a chart, such as chart.svg")
+    parser.add_argument("--plot", type=Path, help="write a plot of the job `fits`, such as fits.svg")
     options = parser.parse_args()
     if options.gpu and deepspeed.get_accelerator().device_name() == "cpu":
         parser.error("--gpu needs a GPU. DeepSpeed finds none, or DS_ACCELERATOR is cpu.")
@@ -156,6 +164,8 @@ def main() -> None:
         options.json.write_text(json.dumps(results, indent=1) + "\n")
     if options.chart:
         report.chart(results, options.chart)
+    if options.plot:
+        report.plot(results, options.plot)
 
 
 main()

@@ -36,6 +36,7 @@ def _others_parts(group: Any, output: Any, *_: Any) -> float:
 _RECEIVED: dict[str, Callable[..., float]] = {
     **dict.fromkeys(["allgather", "_allgather_base", "all_gather_single"], _others_parts),
     **dict.fromkeys(["_reduce_scatter_base", "reduce_scatter_single"], lambda g, _, full, *__: _others_parts(g, full)),
+    "alltoall_base": _others_parts,
     "allreduce": lambda group, tensors, *_: 2 * _others_parts(group, tensors),
     "broadcast": lambda group, tensors, options: _size(tensors) * (group.rank() != options.rootRank),
     "deliver": lambda transport, _, tables, __: _size(tables) * (transport.size - 1) / transport.size,

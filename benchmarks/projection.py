@@ -76,7 +76,7 @@ def table(results: dict[str, Any]) -> str:
                 exchanges *= target.size.layers / measured.size.layers
             lines.append([name, row["job"], *_columns(target, ours, theirs, exchanges)])
         moved = 2 * _volume(target, "total")  # forward and backward
-        lines.append([name, "training step in lockstep", *_columns(target, moved, moved, _rounds(target.size))])
+        lines.append([name, "training step", *_columns(target, moved, moved, _rounds(target.size))])
     return markdown(["projection", "job", "MB received", "transfer, ms", "exchanges", "exchanges, ms"], lines)
 
 

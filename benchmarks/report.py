@@ -68,11 +68,12 @@ def steps_table(races: list[dict[str, Any]]) -> str:
         times = [f"{figure(ways[n]['median'] * 1e3)}, {ways[n]['speedup']:.2f}x" if n in ways else "" for n in peers]
         pairs = [
             " / ".join(figure(ways[name][cost] / unit) for name in ("plugin", "stock"))
-            for cost, unit in (("collectives", 1), ("memory", 1e6))
+            for cost, unit in (("collectives", 1), ("bytes", 1e6), ("memory", 1e6))
         ]
         floor = figure(race["floor"] * 1e3) if race["floor"] else ""
         lines.append([race["job"], figure(ours["median"] * 1e3), *times, floor, figure(ours["exchanges"]), *pairs])
-    return markdown(["job", "plugin, ms", *peers, "floor, ms", "exchanges", "collectives", "extra MB"], lines)
+    costs = ["exchanges", "collectives", "MB received", "extra MB"]
+    return markdown(["job", "plugin, ms", *peers, "floor, ms", *costs], lines)
 
 
 def chart(results: dict[str, Any], path: Path) -> None:
@@ -87,6 +88,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
             "recipe": race["ways"]["stock"],
         }
         for race in results["steps"]
+        if race["share"] in (None, 1)
     ]
     rows = [*steps, *(row for row in results["rows"] if row["floor"])][::-1]
     drawing = Figure(figsize=(8, 0.55 * len(rows) + 1.2), layout="constrained")
@@ -108,5 +110,26 @@ def chart(results: dict[str, Any], path: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.margins(x=0.1)
     axes.legend(frameon=False, reverse=True)
+    with mpl.rc_context({"svg.fonttype": "none"}):
+        drawing.savefig(path)
+
+
+def plot(results: dict[str, Any], path: Path) -> None:
+    """A step's time against the share of the model that fits."""
+    import matplotlib as mpl
+    from matplotlib.figure import Figure
+
+    races = [race for race in results["steps"] if race["share"]]
+    drawing = Figure(figsize=(6.5, 4), layout="constrained")
+    axes = drawing.subplots()
+    for name in races[0]["ways"] if races else ():
+        times = [race["ways"][name]["median"] * 1e3 for race in races]
+        style = {"linewidth": 3, "marker": "o"} if name == "plugin" else {"linewidth": 1.2, "marker": "."}
+        axes.plot([100 * race["share"] for race in races], times, label=name, **style)
+    device = "GPU" if results["hardware"]["gpus"] else "CPU"
+    axes.set(xlabel="% of the model that fits into stage3_max_live_parameters", ylabel="median ms", ylim=(0, None))
+    axes.set_title("A LoRA step: {dtype}, {ranks} ranks, ".format(**results["settings"]) + device)
+    axes.spines[["top", "right"]].set_visible(False)
+    drawing.legend(frameon=False, loc="outside right center")
     with mpl.rc_context({"svg.fonttype": "none"}):
         drawing.savefig(path)

@@ -1,7 +1,7 @@
-"""Training steps in a real job's proportions, against stock ZeRO-3, its leaf modules and FSDP2.
+"""Training steps in a real job's proportions, against stock ZeRO-3, its leaf modules, FSDP2, ZeRO-2 and DDP.
 
 The model is a Llama of 32 layers that is scaled down in width. The settings are Trainer's "auto" values for that width,
-and an eighth of the model may be gathered at once, as DeepSpeed's default allows for 8B.
+and but for the job `fits`, an eighth of the model may be gathered at once, as DeepSpeed's default allows for 8B.
 """
 
 from __future__ import annotations
@@ -38,6 +38,7 @@ class Race(NamedTuple):
     name: str
     runners: dict[str, Runner]  # the plugin first
     floor: Callable[[], Callable[[], object]] | None = None  # makes the bare arithmetic and transfers
+    share: float | None = None  # of the model that fits into the budget, if the plot shows this race
 
 
 @dataclasses.dataclass
@@ -49,6 +50,7 @@ class Workload:
     tokens: int = 32
     default_settings: bool = False
     lockstep: str = "auto"
+    share: float = 1 / 8
 
     def model(self) -> Any:
         torch.manual_seed(0)
@@ -66,7 +68,7 @@ class Workload:
         return dict.fromkeys(["input_ids", "labels"], ids.to(compute_device()))
 
     def engine(self, model: nn.Module) -> Any:
-        width, budget = self.bench.width, sum(param.numel() for param in model.parameters()) // 8
+        width, budget = self.bench.width, int(self.share * sum(param.numel() for param in model.parameters()))
         settings = {
             "stage3_param_persistence_threshold": 10 * width,
             "stage3_prefetch_bucket_size": int(0.9 * width**2),
@@ -82,14 +84,16 @@ class Workload:
         if leaves:
             deepspeed.utils.set_z3_leaf_modules(model, [type(_blocks(model)[0])])
             model.enable_input_require_grads()  # Otherwise the first leaf crashes in backward.
-        engine = self.engine(model)
+        return _engine_step(self.engine(model), inputs, contextlib.nullcontext)
 
-        def step() -> Tensor:
-            engine.backward(loss := engine(**inputs).loss)
-            engine.step()
-            return loss.detach()
+    def zero2(self) -> Step:
+        model, zero = self.model(), {"stage": 2, "reduce_bucket_size": 16 * self.bench.width**2}
+        config = self.bench.config() | {"zero_optimization": zero, "gradient_clipping": 0}
+        engine = deepspeed.initialize(model=model, optimizer=_sgd(model), config=config)[0]
+        return _engine_step(engine, self.batch(), _torch_linear)
 
-        return step
+    def ddp(self) -> Step:
+        return self._plain_step(nn.parallel.DistributedDataParallel(self.model()))
 
     def fsdp2(self) -> Step:
         from torch.distributed.fsdp import fully_shard
@@ -141,6 +145,16 @@ class Workload:
         return transformers.Qwen2VLForConditionalGeneration(config)
 
 
+def _engine_step(engine: Any, inputs: dict[str, Tensor], context: Callable[[], Any]) -> Step:
+    def step() -> Tensor:
+        with context():
+            engine.backward(loss := engine(**inputs).loss)
+        engine.step()
+        return loss.detach()
+
+    return step
+
+
 def _sgd(model: nn.Module) -> torch.optim.SGD:
     return torch.optim.SGD([param for param in model.parameters() if param.requires_grad], lr=1e-3)
 
@@ -156,6 +170,15 @@ def _torch_linear() -> contextlib.AbstractContextManager[None]:
 
 def lora(bench: Bench) -> Iterator[Race]:
     yield Workload(bench).race("LoRA on all linear layers")
+
+
+def fits(bench: Bench) -> Iterator[Race]:
+    """ZeRO-2 and DDP hold the whole model whatever the budget."""
+    for share in (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1):
+        workload = Workload(bench, share=share)
+        runners = {"plugin": Runner(workload.zero3, with_plugin=True), "stock": Runner(workload.zero3)}
+        peers = {"FSDP2": workload.fsdp2, "ZeRO-2": workload.zero2, "DDP": workload.ddp}
+        yield Race(f"{share:.0%} fits", runners | {name: Runner(start) for name, start in peers.items()}, share=share)
 
 
 def variants(bench: Bench) -> Iterator[Race]:
@@ -177,7 +200,7 @@ def generate(bench: Bench) -> Iterator[Race]:
 
 
 def lockstep(bench: Bench) -> Iterator[Race]:
-    yield Workload(bench, lockstep="1").race("LoRA on all linear layers, in lockstep")
+    yield Workload(bench, lockstep="0").race("with lockstep off")
 
 
 def media(bench: Bench) -> Iterator[Race]:

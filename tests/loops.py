@@ -100,7 +100,8 @@ def compare(plain, ours):
     got, want = weights(ours.model), weights(plain.model)
     error = torch.cat([(got[name].float() - want[name]).flatten() for name in want]).norm()
     change = torch.cat([(plain.start[name] - want[name]).flatten() for name in want]).norm()
-    assert error < share * change, f"off by {error:.3g}, and changed by {change:.3g}"
+    rounding = torch.cat([(value - value.to(ours.job.dtype)).flatten() for value in want.values()]).norm()
+    assert error < share * change + rounding, f"off by {error:.3g}, and changed by {change:.3g}"
 
 
 def both(job, batch, steps=3, **options):

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed import ProcessGroup, Work, distributed_c10d
+from torch.utils._pytree import tree_leaves
 
 from ds_peft_patch.patches import CORE
 from ds_peft_patch.ranks import threads
@@ -61,6 +63,8 @@ def _serve_first(original: Callable[..., Work], group: ProcessGroup, *args: obje
     peers, background = Peers.current, threads.is_background_thread()
     if not peers.channels and dist.is_initialized() and not background:
         peers.early.before_collective(group)
+    if peers.bytes_moved is not None:
+        peers.bytes_moved += max((each.nbytes for each in tree_leaves(args) if isinstance(each, Tensor)), default=0)
     if not (counter := _counter_of(group)):
         return original(group, *args, **kwargs)
     caller = sys._getframe(2)  # Only newer releases of torch say so in the collective's options.

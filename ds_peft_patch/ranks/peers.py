@@ -33,6 +33,7 @@ class Peers:
         self.early = Early()  # stands in for the channels until there is one
         self.unawaited: weakref.WeakKeyDictionary[dist.Work, Callable[[], None]] = weakref.WeakKeyDictionary()
         self.exit_failed = False  # set by sys.exit, whose status an exit hook cannot see
+        self.bytes_moved: int | None = None  # in collectives, while they are being counted
         self._serving = False
         self._exit_hook: multiprocessing.util.Finalize | None = None
 

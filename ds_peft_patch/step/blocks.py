@@ -23,6 +23,7 @@ class Block:
         plain = all(weight.is_plain and weight.dtype == weight.padded_shard.dtype for weight in weights)
         channels = list(transfer.by_channel(weights))
         self.channel = channels[0] if plain and len(channels) == 1 else None  # None: only DeepSpeed can gather it
+        self.is_resident = False  # whether its engine has it whole throughout each forward and backward
         self._successors: dict[bool, tuple[weakref.ref[Block] | None, bool]] = {}  # each with whether to count on it
 
     @classmethod

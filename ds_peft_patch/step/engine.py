@@ -56,6 +56,7 @@ class Engine:
         self.backward_open = False  # whether one has begun and has not come to its end
         self.backward_failed = False  # and its gradients are still in DeepSpeed's buffers
         self.may_drop_gradients = False  # whether those buffers then hold nothing else that is wanted
+        self.steps = 0  # of the optimizer
         self.number = next(Models.current.numbers)
         offload._zero_patch = self
         Models.current.live.add(self)

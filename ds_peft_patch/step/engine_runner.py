@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,13 +16,14 @@ from torch.utils._pytree import tree_leaves
 
 from ds_peft_patch.patches import BLOCK_FETCH
 from ds_peft_patch.ranks.threads import in_backward
-from ds_peft_patch.step import hooks, saved
-from ds_peft_patch.step.blocks import Block, find_blocks, transient_numel
+from ds_peft_patch.step import budget, hooks, saved
+from ds_peft_patch.step.blocks import Block, find_blocks
 from ds_peft_patch.step.calls import Method, Route, is_callable
 from ds_peft_patch.step.fetcher import Fetcher
 from ds_peft_patch.step.runner import Runner, is_running
+from ds_peft_patch.step.state import Models
 from ds_peft_patch.upstream import Offload
-from ds_peft_patch.weights import Hold, Weight, gather, weights_in
+from ds_peft_patch.weights import Hold, Weight, Weights, cache, gather, weights_in
 from ds_peft_patch.wrapping import replaced
 
 _COORDINATOR = "_PartitionedParameterCoordinator__"
@@ -31,40 +32,44 @@ _COORDINATOR = "_PartitionedParameterCoordinator__"
 class EngineRunner(Runner):
     def __init__(self, offload: Offload, fetcher: Fetcher) -> None:
         super().__init__(fetcher)
+        self.plan, self.taken = budget.Plan(), 0  # and what other engines had claimed when it was made
         self.block_of: dict[Weight, Block] = {}
+        self.may_keep = False  # whether a larger budget would keep more
+        self.expects_backward = False  # whether a forward since the last step has made a graph
         self._offload, self._route = offload, Route(self._call)
-        self._blocks: dict[nn.Module, Block] = {}
+        self._known: dict[nn.Module, Block] = {}
         self._installed: ExitStack | None = None
-        self._room, self._all_fit = 0, False  # elements of blocks that may be kept for later
         self._hook_ids: set[int] = set()  # DeepSpeed's
         self._in_backward: tuple[Block, ExitStack] | None = None
-        self._in_forward = self._generating = False
+        self._in_forward = self._holds_all = False
 
     @property
     def in_force(self) -> bool:
-        return self._installed is not None and bool(self._blocks)
+        return bool(self.plan.blocks or self.plan.resident)
 
     def install(self) -> None:
         if self._installed is not None or not BLOCK_FETCH.on:
             return
         undo = self._installed = ExitStack()
-        crowded = self._lay_out()
-        for part in {part for block in self._blocks.values() for part in block.modules}:
+        self._lay_out()
+        for part in {part for block in self.plan.blocks.values() for part in block.modules}:
             if is_callable(part) and hooks.is_hooked(part):
                 self._route.attach(part)
                 undo.callback(self._route.detach, part)
         # DeepSpeed no longer sees the blocks between the embedding and the head, and would keep both throughout.
-        for setting in ("prefetch_bucket_sz", "max_reuse_dist_in_numel") if crowded else ():
+        settings = ["max_reuse_dist_in_numel", *(["prefetch_bucket_sz"] if self.plan.blocks else [])]
+        for setting in settings if self.plan.is_tight else ():
             undo.enter_context(replaced(self._offload.param_coordinator, _COORDINATOR + setting, 0))
 
     def uninstall(self) -> None:
         if self._installed is not None:
             self.clear()
             self._installed.close()
-            self._installed = None
+            cache.drop(self.plan.resident)
+            self._installed, self.plan, self.block_of = None, budget.Plan(), {}
 
     def clear(self) -> None:
-        """Free all that is gathered."""
+        """Free all that is gathered, but for the resident weights."""
         self._leave_backward()
         self.fetcher.finish()
 
@@ -74,53 +79,67 @@ class EngineRunner(Runner):
         self.install()
         if self._in_backward:  # That backward has failed.
             self.clear()
-        keeps = trains or (self._generating and self._all_fit)
-        self.fetcher.room, self._in_forward = self._room if keeps else 0, True
+        self.fetcher.room, self._in_forward = self.plan.room if trains else 0, True
+        self.expects_backward |= torch.is_grad_enabled()
         self._hook_ids = hooks.ids_of(self._offload, self._hook_ids)
         try:
-            yield
-        finally:
-            self._in_forward = False
-            self.fetcher.finish(keep=keeps)
-
-    @contextmanager
-    def generating(self) -> Iterator[None]:
-        """A model that fits into the budget is gathered once for all tokens."""
-        try:
-            with replaced(self, "_generating", True):
+            with self._holding(self.plan.resident, self._bring()):
                 yield
         finally:
-            self.clear()
+            self._in_forward = False
+            self.fetcher.finish(keep=trains)
+
+    def backward(self, *, may_diverge: bool) -> AbstractContextManager[None]:
+        """Around any run of autograd. Ranks that may diverge do not meet for it: it may be for another model."""
+        if not self.expects_backward or self._in_forward:
+            return nullcontext()
+        if not may_diverge:
+            return self._holding(self.plan.resident, self._bring())
+        values = {w.id: value for w in self.plan.resident if (value := cache.current(w)) is not None}
+        return self._holding([w for w in self.plan.resident if w.id in values or w.is_whole], values)
+
+    def is_holding(self, block: Block) -> bool:
+        return self._holds_all and block.is_resident
 
     def read_in_backward(self, block: Block, weight: Weight) -> Tensor:
         if not weight.await_whole() and in_backward():  # It has not come by the block's output.
             self._enter_backward(block)
         return weight.data if weight.is_whole else saved.read_alone(weight)
 
-    def _lay_out(self) -> bool:
-        """Find the blocks, and their share of the budget. Returns whether the other weights must make room for them."""
-        offload, weights = self._offload, weights_in(self._offload.module)
-        persistent = sum(weight.numel for weight in weights) - transient_numel(weights)
-        budget = offload._max_available_parameters_in_numel - persistent
-        found = find_blocks(offload.module, budget, self._is_ours, _params_of, self._blocks.get)
-        blocks = {} if _gathers_in_its_own_way(offload, weights) else dict(found)
-        inside = {weight: block for block in blocks.values() for weight in block.weights}
-        outside = [weight.numel for weight in weights if weight not in inside and not weight.is_persistent]
-        largest = max((transient_numel(block.weights) for block in blocks.values()), default=0)
-        crowded = sum(outside) + 2 * largest > budget
-        if crowded and sum(outside) > sum(weight.numel for weight in inside):
-            blocks, inside = {}, {}
-        room = budget - (max(outside, default=0) if crowded else sum(outside))
-        self._blocks, self.block_of = blocks, inside
-        self._room = max(min(room, offload._max_reuse_distance_in_numel), 0)
-        self._all_fit = sum(block.numel for block in blocks.values()) <= self._room
-        return crowded and bool(blocks)
+    def _bring(self) -> dict[int, Tensor]:
+        return budget.bring(self.plan.resident, self._what, self.plan.slack) if self.plan.resident else {}
+
+    @property
+    def _what(self) -> str:
+        return f"running {type(self._offload.module).__name__}"
+
+    @contextmanager
+    def _holding(self, weights: list[Weight], values: dict[int, Tensor]) -> Iterator[None]:
+        with gather.held(weights, self._what, Hold.COMPUTE, values):
+            values.clear()  # So that a call of empty_cache frees them at the end of the pass.
+            with replaced(self, "_holds_all", len(weights) == len(self.plan.resident)):
+                yield
+
+    def _lay_out(self) -> None:
+        offload, weights, engine = self._offload, weights_in(self._offload.module), self._offload._zero_patch
+        self.may_keep = not _gathers_in_its_own_way(offload, weights)
+        if not self.may_keep:
+            return
+        others = [other for other in Models.current.live if other is not engine]
+        for other in [other for other in others if engine.trains and not other.trains and not other.running]:
+            other.runner.uninstall()
+        cache.drop(weight for weight in list(Weights.current.by_id.values()) if not weight.engine)
+        room = offload._max_available_parameters_in_numel - sum(w.numel for w in weights if w.is_persistent)
+        self._known = dict(find_blocks(offload.module, room, self._is_ours, _params_of, self._known.get))
+        self.taken = sum(other.runner.plan.claim for other in others)
+        self.plan = budget.plan(offload, self._known, self.taken)
+        self.block_of = {weight: block for block in self.plan.blocks.values() for weight in block.weights}
 
     def _is_ours(self, module: nn.Module) -> bool:
         return module is not self._offload.module and hooks.is_hooked(module)
 
     def _call(self, method: Method, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-        if not (block := self._blocks.get(module)):
+        if not (block := self.plan.blocks.get(module)):
             inside = is_running(module) or (self._in_backward and module in self._in_backward[0].modules)
             return (
                 hooks.call_without(self._hook_ids, module, args, kwargs) if inside else method(module, *args, **kwargs)
@@ -143,12 +162,12 @@ class EngineRunner(Runner):
 
     def _enter_backward(self, block: Block, *_: object) -> None:
         """A custom function may have kept a parameter, so a block is held until backward reaches the next."""
-        if self._in_backward and self._in_backward[0] is block:
+        if self.is_holding(block) or (self._in_backward and self._in_backward[0] is block):
             return
         if not self._in_backward:
             saved.at_end(self._leave_backward)
         self._leave_backward()
-        self.fetcher.room = self._room
+        self.fetcher.room = self.plan.room
         stack = ExitStack()
         stack.enter_context(gather.held(block.weights, block.what, Hold.COMPUTE, self.fetcher.get(block)))
         self._in_backward = block, stack

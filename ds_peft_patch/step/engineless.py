@@ -17,14 +17,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ds_peft_patch.patches import BLOCK_FETCH
 from ds_peft_patch.ranks.threads import in_backward, is_background_thread
-from ds_peft_patch.step import hooks, large_linear, saved
+from ds_peft_patch.step import budget, hooks, large_linear, saved
 from ds_peft_patch.step.blocks import Block, find_blocks
 from ds_peft_patch.step.calls import Method, Route
 from ds_peft_patch.step.fetcher import Fetcher
 from ds_peft_patch.step.runner import Frame, Runner, is_running
 from ds_peft_patch.step.state import Models, engine_of, thread
-from ds_peft_patch.weights import State, Weight, first_weight, modules_under, transfer, weight_of, weights_among
+from ds_peft_patch.weights import (
+    State,
+    Weight,
+    Weights,
+    first_weight,
+    modules_under,
+    transfer,
+    weight_of,
+    weights_among,
+)
 from ds_peft_patch.weights.tensor import pointers
 
 
@@ -32,6 +42,7 @@ class EnginelessRunner(Runner):
     def __init__(self) -> None:
         super().__init__(Fetcher())
         self.adopted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._room = 0  # elements that the running model may add to the cache
 
     def call(self, method: Method, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         with ExitStack() as stack:
@@ -41,6 +52,7 @@ class EnginelessRunner(Runner):
                 if not in_backward() and not is_background_thread():
                     self.fetcher.finish()  # A backward that failed has not.
                     stack.callback(self.fetcher.finish)
+                    self._use_cache(module)
             return self.run(self._block_of(module), lambda: method(module, *args, **kwargs))
 
     def hold(self, frame: Frame, weights: list[Weight], fetched_as: Block | None = None) -> None:
@@ -55,6 +67,31 @@ class EnginelessRunner(Runner):
         value = self.fetcher.get(block).get(weight.id) if in_backward() and weight.state is State.RELEASED else None
         return saved.read_alone(weight) if value is None else value
 
+    def _use_cache(self, root: nn.Module) -> None:
+        """For a forward and its backward: a model keeps as much of itself as the engines have left of the budget."""
+        self._block_of(root)
+        parts = [block.weights for block in thread.layout.values() if block]
+        inside = {module for block in thread.layout.values() if block for module in block.modules}
+        parts += [weights_among(_needed_whole(module)) for module in thread.layout if module not in inside]
+        weights = sorted({weight for part in parts for weight in part if _may_keep(weight)}, key=lambda w: w.id)
+        self.fetcher.keeps, self._room = None, 0
+        if not BLOCK_FETCH.on or not weights:
+            return
+        sizes = [sum(weight.numel for weight in part) for part in parts]
+        room = weights[0].budget - sum(engine.runner.plan.claim for engine in Models.current.live)
+        room = min(room - max(sizes) * (1 if sum(sizes) + max(sizes) <= room else 2), weights[0].reuse_distance)
+        if room >= min(filter(None, sizes), default=0):
+            budget.confirm(weights, f"running {type(root).__name__}")
+            self._room = room - sum(w.numel for w in list(Weights.current.by_id.values()) if w.kept and not w.engine)
+            self.fetcher.keeps = self._keeps
+
+    def _keeps(self, block: Block) -> bool:
+        wanted = sum(weight.numel for weight in block.weights if not weight.kept)
+        if wanted > self._room or not all(map(_may_keep, block.weights)):
+            return False
+        self._room -= wanted
+        return True
+
     def _block_of(self, module: nn.Module) -> Block:
         """Nothing reports changes to such a model, so its blocks are looked for whenever it is called."""
         if (known := _known_block(module)) and in_backward():  # A checkpoint may run only a part of it again.
@@ -65,6 +102,7 @@ class EnginelessRunner(Runner):
                 thread.layout.update(find_blocks(module, weight.budget, is_adopted, _needed_whole, _known_block))
         if not (block := thread.layout[module]):
             in_pieces = large_linear.weight_in_pieces(module)
+            in_pieces = None if in_pieces and (in_pieces.kept or in_pieces.numel <= self._room) else in_pieces
             if in_pieces and not is_background_thread():
                 self.fetcher.leave()
             block = Block.of([module], [] if in_pieces else weights_among(_needed_whole(module)), known)
@@ -184,6 +222,10 @@ def _call(method: Method, module: nn.Module, args: tuple[Any, ...], kwargs: dict
 
 
 _ROUTE = Route(_call)
+
+
+def _may_keep(weight: Weight) -> bool:
+    return weight.is_plain and not weight.engine and not weight.parked_from and not budget.is_its_shard(weight)
 
 
 def _known_block(module: nn.Module) -> Block | None:

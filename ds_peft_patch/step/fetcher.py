@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ds_peft_patch.activity import label
 from ds_peft_patch.ranks.threads import in_backward
-from ds_peft_patch.step import saved
+from ds_peft_patch.step import budget, saved
 from ds_peft_patch.step.blocks import Block
-from ds_peft_patch.weights import State, gather, streams, transfer
+from ds_peft_patch.weights import State, cache, gather, streams, transfer
 
 
 class _Copy:
@@ -35,6 +35,7 @@ class Fetcher:
     ) -> None:
         """Unless ranks `may_diverge`, they must make the same calls here. `stream` is the one to gather on."""
         self.room = 0
+        self.keeps: Callable[[Block], bool] | None = None  # while set, it uses the cache, and says what joins it
         self._may_diverge, self._stream, self._patient = may_diverge, stream, patient
         self._copies: dict[Block, _Copy] = {}  # the least recently used first
         self._ahead: _Copy | None = None
@@ -87,13 +88,19 @@ class Fetcher:
                 return copy
             self._drop_ahead()
         kept = self._copies.pop(block, None)
-        return kept if kept and kept.version == block.version else _Copy(block)
+        copy = kept if kept and kept.version == block.version else _Copy(block)
+        if self.keeps:
+            copy.values |= {w.id: value for w in block.weights if (value := cache.current(w)) is not None}
+        return copy
 
     def _arrived(self, copy: _Copy) -> Mapping[int, Tensor]:
         self._land(copy)
         self._request(copy)
         self._land(copy)
         self._copies[copy.block] = copy
+        if self.keeps and self.keeps(copy.block):
+            for weight in [weight for weight in copy.block.weights if weight.id in copy.values and not weight.kept]:
+                cache.keep(weight, copy.values[weight.id])
         return copy.values
 
     def _request(self, copy: _Copy) -> None:
@@ -104,13 +111,12 @@ class Fetcher:
         ]
         if not missing:
             return
-        if channel.size == 1 and all(weight.padded_shard.device == weight.device for weight in missing):
-            with torch.inference_mode(False):
-                copy.values |= {weight.id: weight.shard.view(weight.shape) for weight in missing}
+        if all(map(budget.is_its_shard, missing)):
+            copy.values |= {weight.id: budget.shard_as_whole(weight) for weight in missing}
             return
         pending = transfer.Gather(missing, channel, spare=self._spare)
         if self._may_diverge() and not channel.is_agreed:
-            reply = gather.request(channel, missing, block.what, "read", patient=self._patient)
+            reply = gather.request(channel, missing, block.what, "block", patient=self._patient)
             if not reply.agreed:
                 del pending
                 values = gather.fetch(missing, block.what, reply.values)

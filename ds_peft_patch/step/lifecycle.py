@@ -17,12 +17,12 @@ from torch.nn.modules import module as torch_module
 
 from ds_peft_patch.activity import Activity
 from ds_peft_patch.errors import UnsupportedError, warn_once
-from ds_peft_patch.patches import CORE, ENGINE_TRACKING, ENGINELESS_FORWARD
+from ds_peft_patch.patches import BLOCK_FETCH, CORE, ENGINE_TRACKING, ENGINELESS_FORWARD
 from ds_peft_patch.ranks.threads import Threads
 from ds_peft_patch.step import arrival, engineless, freezing, lockstep, saved, shapes
 from ds_peft_patch.step.accessors import zero_inner_grad
 from ds_peft_patch.step.calls import is_model
-from ds_peft_patch.step.engine import Engine, all_engines, engine_behind
+from ds_peft_patch.step.engine import Engine, all_engines, engine_behind, engines_in_order
 from ds_peft_patch.step.phases import MODEL_CALLS
 from ds_peft_patch.step.state import Models, engine_of
 from ds_peft_patch.step.updates import Updates, updates_of
@@ -37,7 +37,17 @@ from ds_peft_patch.upstream import (
     Offload,
     Optimizer,
 )
-from ds_peft_patch.weights import Weights, convert, placeholders, transfer, weight_of, weights_in, write
+from ds_peft_patch.weights import (
+    Weights,
+    cache,
+    convert,
+    placeholders,
+    transfer,
+    weight_of,
+    weights_among,
+    weights_in,
+    write,
+)
 from ds_peft_patch.wrapping import Call, T, replaced
 
 # Partitioning
@@ -48,6 +58,7 @@ def _note_budget(call: Call[None], init: Init, /, ds_config: Any) -> None:
     """zero.Init keeps nothing of `stage3_max_live_parameters`, which bounds a model without an engine too."""
     if ds_config:
         init._zero_patch_budget = ds_config.zero_config.max_live_parameters
+        init._zero_patch_reuse = ds_config.zero_config.max_reuse_distance
     call()
 
 
@@ -128,6 +139,14 @@ def _destroy(call: Call[None], offload: Offload, /) -> None:
             convert.forget_optimizer_slot(weight)
 
 
+@BLOCK_FETCH.wraps(f"{OPTIMIZER}.set_full_hp_param")
+@BLOCK_FETCH.wraps(f"{OPTIMIZER}.set_local_hp_param")
+def _set_master(call: Call[None], param: nn.Parameter) -> None:
+    """In fp32, newer releases have the shard for the master."""
+    call()
+    cache.drop(weights_among([param]))
+
+
 # Checkpoints
 
 
@@ -196,8 +215,9 @@ def following() -> Iterator[None]:
                     engine = engine_behind(offload) or Engine(offload)
                     engine.changed = ENGINE_TRACKING.on and engine.has_additions()
                     _route_calls(engine)
-                    if not engine.changed:
-                        engine.runner.install()
+            for engine in engines_in_order():
+                if not engine.changed:
+                    engine.runner.install()
             for module in _existing(nn.Module):
                 weights_in(list(vars(module).get("_parameters", {}).values()))  # From now on they can be served.
                 if isinstance(module, Wrapper):

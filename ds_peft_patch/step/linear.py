@@ -36,7 +36,7 @@ def _linear(function: Callable[..., Tensor], x: Tensor, param: Tensor, bias: Ten
     engine = engine_of_weight(weight)
     if not (weight and engine and (block := engine.runner.block_of.get(weight)) and weight.is_whole) or _is_cast(param):
         return function(x, param) if bias is None else function(x, param, bias)
-    if not torch.is_grad_enabled() or saved.is_by_reference(param):
+    if block.is_resident or not torch.is_grad_enabled() or saved.is_by_reference(param):
         return _product(x, param, bias)
     with saved.watching([weight], functools.partial(engine.runner.read_in_backward, block)), saved.by_reference():
         return _product(x, param, bias)

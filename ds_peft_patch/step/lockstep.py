@@ -114,6 +114,8 @@ def _in_round(
         return call()
     names = deepspeed.param_names if (deepspeed := engine.deepspeed()) else {}
     what = f"gathering {names.get(missing[0].param, 'a parameter')}"
+    if any(weight.kept for weight in missing):  # as when the loss calls the head itself
+        return served(missing, gather.fetch(missing, what))
     reply = gather.request(channel, missing, what, method, patient=True)
     if not reply.agreed:
         return served(missing, gather.fetch(missing, what, reply.values))

@@ -32,6 +32,15 @@ def releasing_blocks(engine: Engine) -> AbstractContextManager[None]:
     return replaced(engine.offload, "module", remainder)
 
 
+def shards_are_in_place(optimizer: Optimizer, group: int) -> bool:
+    address = optimizer.fp16_partitioned_groups_flat[group].data_ptr()
+    for shard in optimizer.fp16_partitioned_groups[group]:
+        if shard.data_ptr() != address:
+            return False
+        address += shard.nbytes
+    return True
+
+
 def gather_persistent(engine: Engine, optimizer: Optimizer) -> None:
     """DeepSpeed would make a collective for each, and with default settings every LoRA matrix is persistent."""
     persistent = weights_among(optimizer.persistent_parameters) if engine.runner.in_force else []

@@ -18,11 +18,11 @@ import torch
 from torch import Tensor, nn
 
 from ds_peft_patch.activity import label
-from ds_peft_patch.patches import CORE, GRADIENTS, LOCKSTEP
+from ds_peft_patch.patches import BLOCK_FETCH, CORE, GRADIENTS, LOCKSTEP
 from ds_peft_patch.ranks.peers import Peers
 from ds_peft_patch.ranks.rounds import Reply
 from ds_peft_patch.ranks.threads import Threads, in_backward, is_background_thread
-from ds_peft_patch.step import engineless, failures, freezing, gradients, hooks, lockstep, overhead, saved
+from ds_peft_patch.step import advice, engineless, failures, freezing, gradients, hooks, lockstep, overhead, saved
 from ds_peft_patch.step.calls import Method, Route
 from ds_peft_patch.step.engine import Engine, engine_behind, engines_in_order
 from ds_peft_patch.step.state import Models, engine_of
@@ -174,6 +174,8 @@ def _run_autograd(call: Call[T]) -> T:
     outermost, creates_graph = not in_backward(), call.args[3:4] == (True,)
     with ExitStack() as stack:
         stack.enter_context(replaced(models, "differentiating", call.kwargs.get("accumulate_grad") is False))
+        for engine in engines_in_order() if outermost else ():
+            stack.enter_context(engine.runner.backward(may_diverge=engine.lockstep is not None))
         if creates_graph:
             stack.enter_context(saved.for_second_order())
         result = call()
@@ -253,7 +255,10 @@ def _step(call: Call[T], optimizer: Optimizer, /) -> T:
             if engine.gradients:
                 engine.gradients.reducer.hand_over()
                 engine.gradients.accumulation.spend()
-            return call()
+            result = call()
+    engine.runner.expects_backward = False
+    advice.after_step(engine)
+    return result
 
 
 @CORE.wraps(f"{OFFLOAD}.partition_all_parameters")
@@ -278,6 +283,13 @@ def _update(call: Call[None], optimizer: Optimizer, /, sub_group_id: int) -> Non
 def _may_fuse_update(call: Call[bool], optimizer: Optimizer, /, sub_group_id: int) -> bool:
     """The fused update does not go through `_optimizer_step`."""
     return updates_of(optimizer).is_plain(sub_group_id) and call()
+
+
+@BLOCK_FETCH.wraps(f"{OPTIMIZER}._unflatten_partitioned_parameters")
+def _point_at_buffer(call: Call[None], optimizer: Optimizer, /, sub_group_id: int) -> None:
+    """After each update DeepSpeed points the shards at their places in its flat buffer, where they are already."""
+    if not overhead.shards_are_in_place(optimizer, sub_group_id):
+        call()
 
 
 @CORE.wraps(f"{OPTIMIZER}._post_step")

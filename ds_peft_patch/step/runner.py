@@ -35,9 +35,12 @@ class Runner(ABC):
 
     def run(self, block: Block, forward: Callable[[], object]) -> object:
         with Frame(self, block) as frame:
-            frame.enter_context(saved.by_reference())
+            if not block.is_resident:
+                frame.enter_context(saved.by_reference())
             thread.frames.append(frame)
             frame.callback(thread.frames.pop)
+            if self.is_holding(block):
+                return forward()
             if block.weights:
                 self.hold(frame, block.weights, block if block.channel and not is_background_thread() else None)
             output = forward()
@@ -48,9 +51,13 @@ class Runner(ABC):
         served = self.fetcher.get(fetched_as) if fetched_as else {}
         frame.enter_context(gather.held(weights, frame.block.what, Hold.COMPUTE, served))
         frame.weights.update(weights)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not frame.block.is_resident:
             read = functools.partial(self.read_in_backward, fetched_as) if fetched_as else saved.read_alone
             frame.enter_context(saved.watching(weights, read))
+
+    def is_holding(self, block: Block) -> bool:
+        """Whether its weights are whole for all of the pass that is running."""
+        return False
 
     @abstractmethod
     def read_in_backward(self, block: Block, weight: Weight) -> Tensor:

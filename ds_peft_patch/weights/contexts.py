@@ -82,14 +82,18 @@ def _meet(weights: list[Weight], *, modifies: bool) -> bool:
     channel, *others = transfer.by_channel(weights)
     if others or not (missing or modifies):
         return True
+    kept = gather.copies_of_kept(missing)
+    amount = digest([(weight.id, weight.id in kept) for weight in missing])
     if modifies:
-        amount = digest([weight.id for weight in missing])
         reply = channel.write(_ENTERING, "enter", [weight.id for weight in weights], amount=amount, optional=True)
     else:
-        reply = gather.request(channel, missing, _ENTERING, "enter", patient=True)
+        reply = gather.request(channel, missing, _ENTERING, "enter", amount, patient=True)
     if not reply.agreed or len(set(reply.amounts)) > 1:
+        kept.clear()
         for weight, value in zip(missing, gather.fetch(missing, _ENTERING, reply.values), strict=True):
             weight.fill(value)
+    for weight in [weight for weight in missing if weight.id in kept]:
+        weight.fill(kept[weight.id])
     return reply.agreed
 
 

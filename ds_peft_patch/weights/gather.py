@@ -14,9 +14,10 @@ from ds_peft_patch import activity
 from ds_peft_patch.activity import Activity
 from ds_peft_patch.errors import UnsupportedError, logger
 from ds_peft_patch.ranks.channel import Channel
+from ds_peft_patch.ranks.protocol import digest
 from ds_peft_patch.ranks.rounds import Reply
 from ds_peft_patch.ranks.threads import Threads, doing, in_backward, is_background_thread
-from ds_peft_patch.weights import transfer
+from ds_peft_patch.weights import cache, transfer
 from ds_peft_patch.weights.alias import Alias, source_of
 from ds_peft_patch.weights.finding import weight_of, weights_among
 from ds_peft_patch.weights.gradient import Gradient
@@ -57,16 +58,27 @@ def fetch(
 
 
 def _fetch_some(channel: Channel, weights: Sequence[Weight], what: str) -> dict[int, Tensor]:
-    alone = (
-        channel.transport and is_background_thread()
-    )  # Such a read is never agreed, and so needs no room on the device.
-    plain = transfer.Gather([weight for weight in weights if weight.is_plain and not alone], channel)
-    if not (reply := request(channel, weights, what, "read")).agreed:
+    alone = channel.transport and is_background_thread()  # Such a read is never agreed, so needs no room on the device.
+    values = {} if alone else copies_of_kept(weights)
+    plain = transfer.Gather([w for w in weights if w.is_plain and not alone and w.id not in values], channel)
+    if not (reply := request(channel, weights, what, "read", kept_digest(values))).agreed:
         return reply.values
+    if len(set(reply.amounts)) > 1:  # A rank has dropped a copy, or knows it to be out of date.
+        cache.drop(weights)
+        return {}
     with channel.agreed(), channel.watched(what):
         plain.start()
-        values = plain.values()
+        values |= plain.values()
         return values | {weight.id: _through_deepspeed(weight) for weight in weights if weight.id not in values}
+
+
+def copies_of_kept(weights: Iterable[Weight]) -> dict[int, Tensor]:
+    with torch.inference_mode(False):
+        return {weight.id: kept.clone() for weight in weights if (kept := cache.current(weight)) is not None}
+
+
+def kept_digest(values: Mapping[int, Tensor]) -> int:
+    return digest(sorted(values)) if values else 0
 
 
 def _through_deepspeed(weight: Weight) -> Tensor:
@@ -184,7 +196,8 @@ def held(weights: Sequence[Weight], what: str, reason: Hold, served: Mapping[int
         missing, exposed = [weight for weight in weights if not weight.await_whole()], Weights.current.exposed
         if rest := [weight for weight in missing if weight.id not in served or weight in exposed]:
             served = {**served, **dict(zip((weight.id for weight in rest), fetch(rest, what), strict=True))}
-        emptied = {weight: weight.fill(served[weight.id]) for weight in missing}
+        for weight in missing:
+            weight.fill(served[weight.id])
         for weight in weights:
             weight.hold(reason)
         del served  # The generator's frame must not keep a weight alive.
@@ -192,10 +205,10 @@ def held(weights: Sequence[Weight], what: str, reason: Hold, served: Mapping[int
             with untracked([] if reason is Hold.COMPUTE else weights):
                 yield
         finally:
-            _let_go(weights, reason, emptied)
+            _let_go(weights, reason, set(missing))
 
 
-def _let_go(weights: Sequence[Weight], reason: Hold, emptied: Mapping[Weight, Tensor]) -> None:
+def _let_go(weights: Sequence[Weight], reason: Hold, emptied: set[Weight]) -> None:
     """Storing what was written to one may fail, which must not leave the others held."""
     failure = None
     for weight in weights:
@@ -204,6 +217,6 @@ def _let_go(weights: Sequence[Weight], reason: Hold, emptied: Mapping[Weight, Te
         except Exception as error:
             failure = failure or error
         if weight in emptied and weight.is_whole and not weight.users:
-            weight.release(emptied[weight])
+            weight.release()
     if failure:
         raise failure

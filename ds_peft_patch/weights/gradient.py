@@ -41,7 +41,7 @@ class Gradient(Weight):
         self.scale, self.multiplier, self.zeroed = 1.0, 1.0, False
         self.shown = 0  # the id() of the alias that is `p.grad` itself
         self.version, self.holds, self.recent, self.aliases = 0, [], {}, weakref.WeakValueDictionary()
-        self.interceptor = self.twins = self.addresses = self._engine = None
+        self.interceptor = self.twins = self.addresses = self.kept = self._engine = None
 
     @property
     def factor(self) -> float:
@@ -72,6 +72,8 @@ class Gradient(Weight):
     @property
     def padded_shard(self) -> Tensor:
         return self.store.shard_of(self)
+
+    stored = padded_shard
 
     @property  # type: ignore[misc]
     def data(self) -> Tensor:

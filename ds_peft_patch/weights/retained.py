@@ -28,6 +28,8 @@ class RetainedShard:
     def padded_shard(self) -> Tensor:
         return self._holder.data
 
+    stored = padded_shard
+
     def leave_device(self) -> None:
         """Code that deletes a model counts on having its GPU memory back at once."""
         self._holder = self.padded_shard.cpu()

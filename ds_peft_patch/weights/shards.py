@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ds_peft_patch.upstream import Init
 
 raw = torch._C.DisableTorchFunctionSubclass  # torch's switch, by which this package gets past its own interception
+_DATA = torch._C.TensorBase.data
 
 
 class Format(Enum):
@@ -106,7 +107,12 @@ class Shards:
 
     @property
     def padded_shard(self) -> Tensor:
-        return self.param.ds_tensor.data
+        return _DATA.__get__(self.param.ds_tensor)
+
+    @property
+    def stored(self) -> Tensor:
+        """`padded_shard` for code that only copies from it at once, without the cost of a view."""
+        return self.param.ds_tensor
 
     @property
     def factor(self) -> float:

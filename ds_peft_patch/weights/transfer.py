@@ -55,6 +55,10 @@ def retain_all() -> None:
             serve_from_now_on(weight)
 
 
+def is_unshared(tensor: Tensor) -> bool:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) == _OWN_USES
+
+
 class Buffers:
     """Memory for gathers. One block's serves the next, which on a CPU saves a page fault for every 4 kB."""
 
@@ -67,8 +71,7 @@ class Buffers:
             self._spare.clear()
         while spare:
             buffer = spare.pop()
-            # Code may have kept a view of the weight that was in it.
-            if torch._C._storage_Use_Count(buffer.untyped_storage()._cdata) == _OWN_USES:
+            if is_unshared(buffer):  # Code may have kept a view of the weight that was in it.
                 return buffer
         with torch.inference_mode(False):  # A tensor made in inference mode cannot become a parameter's data.
             return like.new_empty(shape, device=device)
@@ -184,7 +187,7 @@ def broadcast(tensors: Sequence[Tensor], source: int, like: Weight, what: str) -
 def _bundles(weights: Sequence[Servable], ranks: int) -> Iterator[_Bundle]:
     by_dtype: dict[torch.dtype, list[tuple[tuple[Servable, Tensor], int]]] = {}
     for weight in weights:
-        shard = weight.padded_shard
+        shard = weight.stored
         by_dtype.setdefault(shard.dtype, []).append(((weight, shard), shard.nbytes * ranks))
     for dtype in sorted(by_dtype, key=str):
         yield from ([entry] for entry, size in by_dtype[dtype] if size >= OWN_TRANSFER)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from torch.utils.hooks import RemovableHandle
 
     from ds_peft_patch.weights.alias import Alias
+    from ds_peft_patch.weights.cache import Copy
     from ds_peft_patch.weights.gradient import Store
     from ds_peft_patch.weights.tensor.intercept import Interceptor
 
@@ -81,6 +82,8 @@ class Weight(Shards):
         self.id: int = param.ds_id  # the same on all ranks
         self.holds: list[Hold] = []
         self.version = 0  # counts changes of the shards. A copy is current if it was made at this version
+        self.placeholder: Tensor | None = None  # the one that it was last released to
+        self.kept: Copy | None = None  # a whole copy from an earlier pass, which may be out of date
         self.optimizer_slot: Tensor | None = None  # the shard's place in a flat buffer, while a cast has moved it out
         self.engine_dtype: torch.dtype | None = None  # its dtype before it was first cast under an engine
         self.parked_from: torch.device | None = None  # where the shard belongs, while its model is moved to the CPU
@@ -123,6 +126,8 @@ class Weight(Shards):
 
     def hold(self, reason: Hold) -> None:
         self.holds.append(reason)
+        if reason is not Hold.COMPUTE and self.kept and self.kept.value.data_ptr() == self.data.data_ptr():
+            self.kept = None  # What the user writes to it may be meant to be dropped.
         if reason in _PINNING and self.engine:
             self.users.add(PIN)
         self.refresh()
@@ -160,13 +165,11 @@ class Weight(Shards):
             streams.join(engine.stream)
         return data
 
-    def fill(self, value: Tensor) -> Tensor:
-        """Make `value` its whole copy. Returns the placeholder."""
+    def fill(self, value: Tensor) -> None:
+        """Make `value` its whole copy."""
         with raw():
-            placeholder = _DATA.__get__(self.param)
             _DATA.__set__(self.param, value)
         self._set_status("AVAILABLE")
-        return placeholder
 
     def take_true_shape(self) -> None:
         """torch gives a gradient only to a tensor of the same shape. So a released weight gets one with no memory."""
@@ -188,14 +191,17 @@ class Weight(Shards):
     def mark_in_flight(self) -> None:
         self._set_status("INFLIGHT")
 
-    def release(self, placeholder: Tensor | None = None) -> None:
+    def release(self) -> None:
+        """The placeholder is used again, as a step releases each weight twice and making one is a call into torch."""
+        param, empty = self.param, self.placeholder
         with raw():
-            if placeholder is None or placeholder.dtype != self.param.dtype:
+            if is_new := empty is None or empty.dtype != param.dtype or empty.device != param.device:
                 with torch.inference_mode(False):
-                    placeholder = self.data.new_empty(0)
-            _DATA.__set__(self.param, placeholder)
+                    empty = self.placeholder = self.data.new_empty(0)
+            _DATA.__set__(param, empty)
         self._set_status("NOT_AVAILABLE")
-        self.guard_placeholder()
+        if is_new:
+            self.guard_placeholder()
 
     def guard_placeholder(self) -> None:
         """Make compiled code that takes the placeholder's pointer raise. Python has told it the true shape."""
@@ -204,6 +210,7 @@ class Weight(Shards):
                 torch._C._set_throw_on_mutable_data_ptr(self.param)
 
     def unguard_placeholder(self) -> None:
+        self.placeholder = None
         if (data := self.data).shape == (0,):
             with torch.inference_mode(False):
                 self.data = data.new_empty(0)
@@ -230,7 +237,7 @@ class Weight(Shards):
     def note_change(self) -> None:
         """Its shards have changed, so every copy that was made before is out of date."""
         for weight in self.twins or (self,):
-            weight.version += 1
+            weight.version, weight.kept = weight.version + 1, None
 
     @property
     def engine(self) -> Owner | None:
@@ -240,6 +247,11 @@ class Weight(Shards):
     def budget(self) -> int:
         """The `stage3_max_live_parameters` that it is under: how many elements may be gathered at a time."""
         return engine.budget if (engine := self.engine) else vars(self.init).get("_zero_patch_budget", DEFAULT_BUDGET)
+
+    @property
+    def reuse_distance(self) -> int:
+        """The `stage3_max_reuse_distance` that it was partitioned under: how many elements may be kept for later."""
+        return vars(self.init).get("_zero_patch_reuse", DEFAULT_BUDGET)
 
     @property
     def optimizer(self) -> Optimizer | None:
@@ -253,7 +265,7 @@ class Weight(Shards):
 
     def detach(self) -> None:
         self.await_whole()
-        self._engine = self.engine_dtype = None
+        self._engine = self.engine_dtype = self.kept = None
         self.users.clear()
         self.param.is_external_param = False
         vars(self.param).pop("ds_z3_leaf_module", None)

@@ -101,7 +101,7 @@ def keep_changes(weights: Sequence[Weight], what: str, *, suspect: bool = False)
     """
     written = [weight for weight in weights if (suspect or weight.written or weight.merged) and weight.await_whole()]
     for weight in written:
-        weight.written, weight.merged = False, None
+        weight.written, weight.merged, weight.kept = False, None, None
     if any(weight.data.numel() and weight.data.shape != weight.shape for weight in written):
         warn_at_line(f"{what} gave a partitioned weight another shape, which is dropped. Assign a new nn.Parameter.")
     if not (written := [w for w in written if not w.quantization and w.data.shape == w.shape]):

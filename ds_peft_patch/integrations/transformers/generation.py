@@ -9,7 +9,6 @@ from ds_peft_patch.errors import is_out_of_memory, warn_once
 from ds_peft_patch.patches import GENERATE
 from ds_peft_patch.ranks.transport import timeout_of
 from ds_peft_patch.step import hooks
-from ds_peft_patch.step.state import engine_of
 from ds_peft_patch.upstream import (
     PreTrainedModel,
 )
@@ -34,8 +33,6 @@ def _generate(call: Call[T], model: PreTrainedModel, /, synced_gpus: bool | None
         on_engine = len(members) == channel.size and hooks.is_hooked(model)
         if len(members) < channel.size:
             stack.enter_context(_kept_whole(weights, what))
-        elif on_engine and (engine := engine_of(model)):
-            stack.enter_context(engine.runner.generating())
         in_step = on_engine and channel.together(what, "in step").agreed
         return call() if in_step or synced_gpus else call(synced_gpus=False)
 

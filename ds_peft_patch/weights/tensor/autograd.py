@@ -60,10 +60,10 @@ def refuse_write_in_graph(targets: Sequence[Tensor]) -> None:
 def with_inputs(
     func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], intercepted: list[Tensor]
 ) -> Any:
-    """`torch.autograd.grad`, or `backward(inputs=...)`. They would not find a weight that has no engine in the graph."""
+    """`torch.autograd.grad`, or `backward(inputs=...)`. A weight without an engine is not in the graph itself."""
     if any(weight and weight.graphs for weight in map(weight_behind, intercepted)):
         raise UnsupportedError(
-            f"torch.autograd.{func.__name__} wants the gradient of a partitioned weight that has no engine.\n"
+            f"torch.autograd.{func.__name__} wants the gradient of a partitioned weight with no engine.\n"
             "Pass the model to deepspeed.initialize, or ask inside `with ds_peft_patch.gathered(model):`."
         )
     return func(*args, **kwargs)

@@ -60,6 +60,7 @@ class Interceptor(set[int]):
         self._tracked: list[Tensor] = []
         self.written = False
         weight.interceptor = weight.param.ds_active_sub_modules = self
+        weight.placeholder = None
         self.refresh()
         weight.guard_placeholder()
 
