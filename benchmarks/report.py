@@ -124,8 +124,9 @@ def plot(results: dict[str, Any], path: Path) -> None:
     axes = drawing.subplots()
     for name in races[0]["ways"] if races else ():
         times = [race["ways"][name]["median"] * 1e3 for race in races]
-        style = {"linewidth": 3, "marker": "o"} if name == "plugin" else {"linewidth": 1.2, "marker": "."}
-        axes.plot([100 * race["share"] for race in races], times, label=name, **style)
+        axes.plot(
+            [100 * race["share"] for race in races], times, ".-", label=name, linewidth=3 if name == "plugin" else 1
+        )
     device = "GPU" if results["hardware"]["gpus"] else "CPU"
     axes.set(xlabel="% of the model that fits into stage3_max_live_parameters", ylabel="median ms", ylim=(0, None))
     axes.set_title("A LoRA step: {dtype}, {ranks} ranks, ".format(**results["settings"]) + device)

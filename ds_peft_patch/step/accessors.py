@@ -13,7 +13,7 @@ from ds_peft_patch.step.accumulation import Drop
 from ds_peft_patch.step.engine import all_engines, engine_behind
 from ds_peft_patch.upstream import ENGINE, OPTIMIZER, DeepSpeedEngine, Optimizer
 from ds_peft_patch.weights import placeholders, weight_of, weights_among
-from ds_peft_patch.wrapping import Call
+from ds_peft_patch.wrapping import Call, replaced
 
 
 @CORE.wraps(f"{ENGINE}.zero_grad")
@@ -35,7 +35,8 @@ def _zero_optimizer_grad(call: Call[None], optimizer: Optimizer, /, set_to_none:
     failures.give_up_failed_batch(engine)
     if engine.gradients:
         engine.drop_gradients(engine.root, Drop.ALL, to_none=set_to_none)
-    with placeholders():
+    # Each step calls it twice, to clear what we have taken long before.
+    with replaced(optimizer, "fp16_groups", []) if engine.gradients else placeholders():
         return call()
 
 

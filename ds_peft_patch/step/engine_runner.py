@@ -23,7 +23,7 @@ from ds_peft_patch.step.fetcher import Fetcher
 from ds_peft_patch.step.runner import Runner, is_running
 from ds_peft_patch.step.state import Models
 from ds_peft_patch.upstream import Offload
-from ds_peft_patch.weights import Hold, Weight, Weights, cache, gather, weights_in
+from ds_peft_patch.weights import Hold, Weight, Weights, cache, gather, modules_under, weights_among, weights_in
 from ds_peft_patch.wrapping import replaced
 
 _COORDINATOR = "_PartitionedParameterCoordinator__"
@@ -34,6 +34,8 @@ class EngineRunner(Runner):
         super().__init__(fetcher)
         self.plan, self.taken = budget.Plan(), 0  # and what other engines had claimed when it was made
         self.block_of: dict[Weight, Block] = {}
+        self.weights: list[Weight] = []  # all of the model's
+        self.accessed: list[nn.Module] = []  # the root, and the modules with a weight that a forward may find released
         self.may_keep = False  # whether a larger budget would keep more
         self.expects_backward = False  # whether a forward since the last step has made a graph
         self._offload, self._route = offload, Route(self._call)
@@ -66,7 +68,7 @@ class EngineRunner(Runner):
             self.clear()
             self._installed.close()
             cache.drop(self.plan.resident)
-            self._installed, self.plan, self.block_of = None, budget.Plan(), {}
+            self._installed, self.plan, self.block_of, self.weights, self.accessed = None, budget.Plan(), {}, [], []
 
     def clear(self) -> None:
         """Free all that is gathered, but for the resident weights."""
@@ -134,6 +136,9 @@ class EngineRunner(Runner):
         self.taken = sum(other.runner.plan.claim for other in others)
         self.plan = budget.plan(offload, self._known, self.taken)
         self.block_of = {weight: block for block in self.plan.blocks.values() for weight in block.weights}
+        moving, root = set(weights).difference(self.plan.resident), offload.module
+        owners = [part for part in modules_under([root])[1:] if moving.intersection(weights_among(_params_of(part)))]
+        self.weights, self.accessed = weights, [root, *owners]
 
     def _is_ours(self, module: nn.Module) -> bool:
         return module is not self._offload.module and hooks.is_hooked(module)

@@ -104,10 +104,13 @@ def fetch_with(module: nn.Module, weights: Sequence[Weight]) -> None:
 
 
 @contextmanager
-def gathering_on_access(model: nn.Module) -> Iterator[None]:
-    """DeepSpeed gathers what a parent reads from a child only under a flag, which a direct call leaves unset."""
+def gathering_on_access(model: nn.Module, parts: Sequence[nn.Module] | None) -> Iterator[None]:
+    """DeepSpeed gathers what a parent reads from a child only under a flag, which a direct call leaves unset.
+
+    `parts` are the modules that need it, if not all do.
+    """
     unset = not getattr(model._parameters, "_in_forward", True)
-    tables = [part._parameters for part in modules_under([model])] if unset else []
+    tables = [part._parameters for part in parts or modules_under([model])] if unset else []
     tables = [table for table in tables if hasattr(table, "_in_forward")]
     for table in tables:
         table._in_forward = True

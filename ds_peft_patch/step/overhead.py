@@ -7,15 +7,16 @@ from types import SimpleNamespace
 
 from ds_peft_patch.step.engine import Engine
 from ds_peft_patch.upstream import Optimizer
-from ds_peft_patch.weights import State, modules_under, transfer, weights_among, weights_in
+from ds_peft_patch.weights import State, transfer, weights_among
 from ds_peft_patch.wrapping import replaced
 
 
 def listing_modules_quickly(engine: Engine | None) -> AbstractContextManager[None]:
-    """Each forward walks the modules twice, and builds all their names on the way."""
-    if not engine or not engine.runner.in_force:
+    """Each forward walks all modules twice, to flag those whose weights a look at them must gather."""
+    deepspeed = engine.deepspeed() if engine else None
+    if not deepspeed or not engine or not engine.runner.in_force or deepspeed.flops_profiler_enabled():
         return nullcontext()
-    return replaced(engine.root, "modules", lambda: iter(modules_under([engine.root])))
+    return replaced(engine.root, "modules", engine.runner.accessed.__iter__)
 
 
 def releasing_blocks(engine: Engine) -> AbstractContextManager[None]:
@@ -23,7 +24,7 @@ def releasing_blocks(engine: Engine) -> AbstractContextManager[None]:
     if not engine.runner.in_force:
         return nullcontext()
     in_flight, rest = {id(param) for param in engine.root.ds_inflight_param_registry}, []
-    for weight in weights_in(engine.root):
+    for weight in engine.runner.weights:
         if weight not in engine.runner.block_of or weight.users or weight.holds or id(weight.param) in in_flight:
             rest.append(("", weight.param))
         elif weight.is_whole:

@@ -51,14 +51,13 @@ def _engine_forward(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
     """DeepSpeed takes every parameter and module of its model to be its own, and crashes on a later adapter."""
     if engine := engine_behind(deepspeed):
         engine.absorb_additions()
-    with overhead.listing_modules_quickly(engine):
-        return call()
+    return call()
 
 
 @CORE.wraps(f"{ENGINE}._forward_prologue", optional=True)
 @CORE.wraps(f"{ENGINE}._forward_epilogue", optional=True)
 def _around_model(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
-    """Newer releases do their work before and after a forward in hooks on the model."""
+    """In newer releases, DeepSpeed's work before and after a forward has methods of its own."""
     with overhead.listing_modules_quickly(engine_behind(deepspeed)):
         return call()
 
@@ -85,7 +84,9 @@ def _forward(method: Method, model: nn.Module, args: tuple[Any, ...], kwargs: di
         if not recomputes:
             stack.enter_context(failures.in_forward(engine))
             stack.enter_context(engine.runner.forward(all_train))
-        stack.enter_context(hooks.gathering_on_access(model))
+        stack.enter_context(
+            hooks.gathering_on_access(model, engine.runner.accessed if engine.runner.in_force else None)
+        )
         return method(model, *args, **kwargs)
 
 

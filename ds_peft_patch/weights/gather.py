@@ -196,16 +196,20 @@ def held(weights: Sequence[Weight], what: str, reason: Hold, served: Mapping[int
         missing, exposed = [weight for weight in weights if not weight.await_whole()], Weights.current.exposed
         if rest := [weight for weight in missing if weight.id not in served or weight in exposed]:
             served = {**served, **dict(zip((weight.id for weight in rest), fetch(rest, what), strict=True))}
-        for weight in missing:
-            weight.fill(served[weight.id])
-        for weight in weights:
+        emptied, computes = set(missing), reason is Hold.COMPUTE
+        with placeholders():
+            for weight in missing:
+                weight.begin_computing(served[weight.id]) if computes else weight.fill(served[weight.id])
+        for weight in [weight for weight in weights if weight not in emptied] if computes else weights:
             weight.hold(reason)
         del served  # The generator's frame must not keep a weight alive.
         try:
-            with untracked([] if reason is Hold.COMPUTE else weights):
+            with untracked([] if computes else weights):
                 yield
         finally:
-            _let_go(weights, reason, set(missing))
+            with placeholders():
+                rest = [w for w in weights if not (computes and w in emptied and w.end_computing())]
+            _let_go(rest, reason, emptied)
 
 
 def _let_go(weights: Sequence[Weight], reason: Hold, emptied: set[Weight]) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 
 import torch
 import torch.distributed as dist
@@ -36,8 +38,9 @@ def channel_of(weight: Weight) -> Channel:
 
 def by_channel(weights: Iterable[Weight]) -> dict[Channel, list[Weight]]:
     grouped: dict[Channel, list[Weight]] = {}
-    for weight in weights:
-        grouped.setdefault(channel_of(weight), []).append(weight)
+    for _, run in itertools.groupby(weights, attrgetter("param.ds_process_group")):
+        shared = list(run)
+        grouped.setdefault(channel_of(shared[0]), []).extend(shared)
     return grouped
 
 

@@ -52,6 +52,7 @@ class Hold(Enum):
 
 # Under DeepSpeed's own holds, an engine or `param.partition()` may release the weight, as it does without the plugin.
 _PINNING = frozenset((Hold.COMPUTE, Hold.READ, Hold.WRITE))
+_COMPUTE = Hold.COMPUTE  # Looking up a member of an enum is slow.
 
 
 class Owner(Protocol):
@@ -96,6 +97,7 @@ class Weight(Shards):
         self.merged: tuple[set[str], Tensor | None] | None = None
         # All that have ever shared its shard, if any has. Each rank collects a dead one in its own time.
         self.twins: weakref.WeakSet[Weight] | None = None
+        self._statuses = type(param.ds_status)._member_map_
         self._engine: weakref.ref[Owner] | None = None
         self._refusal: RemovableHandle | None = None
         self.hooks: list[RemovableHandle] = []  # by which its engine gets its gradients
@@ -138,6 +140,32 @@ class Weight(Shards):
         if not self.holds or _PINNING.isdisjoint(self.holds):
             self.users.discard(PIN)
         self.refresh()
+
+    def begin_computing(self, value: Tensor) -> None:
+        """`fill` and `hold(Hold.COMPUTE)` of a released weight, inside `raw()`. A step does this thousands of times."""
+        param, interceptor = self.param, self.interceptor
+        _DATA.__set__(param, value)
+        param.ds_status = self._statuses["AVAILABLE"]
+        self.holds.append(_COMPUTE)
+        if self._engine:
+            set.add(param.ds_active_sub_modules, PIN)
+        if interceptor is not None and not interceptor.in_use:
+            interceptor.begin_use()
+
+    def end_computing(self) -> bool:
+        """`let_go` and `release` after that, inside `raw()`. False, and nothing done, if there is more to do."""
+        param, interceptor, empty = self.param, self.interceptor, self.placeholder
+        users = param.ds_active_sub_modules
+        if len(self.holds) > 1 or len(users) > (PIN in users) or self.merged or interceptor is None:
+            return False
+        if empty is None or empty.dtype != param.dtype or empty.is_cpu != param.is_cpu or interceptor.written:
+            return False
+        self.holds.clear()
+        set.clear(users)
+        interceptor.end_use()
+        _DATA.__set__(param, empty)
+        param.ds_status = self._statuses["NOT_AVAILABLE"]
+        return True
 
     @property
     def users(self) -> set[int]:
@@ -289,7 +317,7 @@ class Weight(Shards):
         )
 
     def _set_status(self, name: str) -> None:
-        self.param.ds_status = type(self.param.ds_status)._member_map_[name]
+        self.param.ds_status = self._statuses[name]
 
 
 def placeholders(weights: Sequence[Weight] = ()) -> AbstractContextManager[None]:

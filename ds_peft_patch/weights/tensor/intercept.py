@@ -89,14 +89,13 @@ class Interceptor(set[int]):
         weight = self.weight
         if (self or weight.holds) and weight.is_whole:
             if not self.in_use:
-                self._begin_use()
+                self.begin_use()
         elif self.in_use:
             try:
                 if self.written or weight.merged:
                     write.keep_changes([weight], "changing a weight inside a forward")
             finally:
-                self.in_use, self._tracked = False, []
-                weight.param.__class__ = self._intercepting
+                self.end_use()
 
     @property
     def written(self) -> bool:
@@ -126,10 +125,14 @@ class Interceptor(set[int]):
         weight.param.__class__, weight.param.ds_active_sub_modules, weight.interceptor = self.ordinary, set(self), None
         weight.unguard_placeholder()
 
-    def _begin_use(self) -> None:
+    def begin_use(self) -> None:
         param = self.weight.param
         param.__class__ = self.ordinary
         self.in_use, self._written, self._version, self._seen = True, False, param._version, 0
+
+    def end_use(self) -> None:
+        self.in_use, self._tracked = False, []
+        self.weight.param.__class__ = self._intercepting
 
     def _tracked_versions(self) -> int:
         return sum(tensor._version for tensor in self._tracked) if self._tracked else 0
