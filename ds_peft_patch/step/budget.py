@@ -31,6 +31,7 @@ class Plan:
     resident: list[Weight] = field(default_factory=list)
     room: int = 0  # for blocks that move: those in use, and those that forward leaves to backward
     slack: int = 0  # what is free once the resident weights are whole
+    persistent: list[Weight] = field(default_factory=list)  # those that we gather for DeepSpeed after a step
     claim: int = 0  # the most that the engine has whole at any time
     is_tight: bool = False  # whether DeepSpeed must keep nothing outside the blocks that it is not using
 
@@ -67,7 +68,8 @@ def plan(offload: Offload, blocks: dict[nn.Module, Block], taken: int) -> Plan:
     room = min(budget - reserved - _numel(unit for unit in chosen if unit[0]), reuse - _numel(chosen))
     claim = 0 if are_free else persistent + min(total, budget)
     tight = crowded and bool(blocks or resident) and len(resident) < len(weights)
-    return Plan(blocks, resident, max(room, 0), max(budget - transient_numel(resident), 0), claim, tight)
+    small = [weight for weight in weights if weight.is_persistent and _can_be_kept(weight) and not is_its_shard(weight)]
+    return Plan(blocks, resident, max(room, 0), max(budget - transient_numel(resident), 0), small, claim, tight)
 
 
 def bring(weights: Sequence[Weight], what: str, slack: int) -> dict[int, Tensor]:
@@ -90,8 +92,6 @@ def confirm(weights: Sequence[Weight], what: str, *, patient: bool = False) -> t
     """Of the released ones: the copies that are current on all ranks that are here, and the other weights."""
     released = [weight for weight in weights if weight.state is State.RELEASED]
     values = {weight.id: value for weight in released if (value := cache.current(weight)) is not None}
-    if len(released) < len(weights):
-        cache.drop(weight for weight in weights if weight.is_persistent and weight.is_whole)
     for channel, shared in transfer.by_channel(released).items():
         missing = [weight.id for weight in shared if weight.id not in values]
         for ids in channel.together(what, ("kept", weights[0].id), missing, patient=patient).notes.values():

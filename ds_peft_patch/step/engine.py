@@ -15,6 +15,7 @@ from ds_peft_patch.step.accumulation import Accumulation, Drop
 from ds_peft_patch.step.engine_runner import EngineRunner
 from ds_peft_patch.step.fetcher import Fetcher
 from ds_peft_patch.step.gradients import Gradients
+from ds_peft_patch.step.renewal import Renewal
 from ds_peft_patch.step.state import Models, engine_of
 from ds_peft_patch.step.updates import updates_of
 from ds_peft_patch.upstream import DeepSpeedEngine, Offload, Optimizer
@@ -56,6 +57,7 @@ class Engine:
         self.backward_open = False  # whether one has begun and has not come to its end
         self.backward_failed = False  # and its gradients are still in DeepSpeed's buffers
         self.may_drop_gradients = False  # whether those buffers then hold nothing else that is wanted
+        self.renewal: Renewal | None = None  # during a step
         self.steps = 0  # of the optimizer
         self.number = next(Models.current.numbers)
         offload._zero_patch = self

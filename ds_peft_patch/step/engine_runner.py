@@ -20,8 +20,8 @@ from ds_peft_patch.step import budget, hooks, saved
 from ds_peft_patch.step.blocks import Block, find_blocks
 from ds_peft_patch.step.calls import Method, Route, is_callable
 from ds_peft_patch.step.fetcher import Fetcher
-from ds_peft_patch.step.runner import Runner, is_running
-from ds_peft_patch.step.state import Models
+from ds_peft_patch.step.runner import Runner
+from ds_peft_patch.step.state import Models, thread
 from ds_peft_patch.upstream import Offload
 from ds_peft_patch.weights import Hold, Weight, Weights, cache, gather, modules_under, weights_among, weights_in
 from ds_peft_patch.wrapping import replaced
@@ -41,6 +41,7 @@ class EngineRunner(Runner):
         self._offload, self._route = offload, Route(self._call)
         self._known: dict[nn.Module, Block] = {}
         self._installed: ExitStack | None = None
+        self._in_resident: set[nn.Module] = set()  # the modules of the resident blocks
         self._hook_ids: set[int] = set()  # DeepSpeed's
         self._in_backward: tuple[Block, ExitStack] | None = None
         self._in_forward = self._holds_all = False
@@ -58,6 +59,9 @@ class EngineRunner(Runner):
             if is_callable(part) and hooks.is_hooked(part):
                 self._route.attach(part)
                 undo.callback(self._route.detach, part)
+        self._in_resident = {part for block in self.plan.blocks.values() if block.is_resident for part in block.modules}
+        for part in self._in_resident:
+            undo.enter_context(hooks.without_gathering_on_access(part))
         # DeepSpeed no longer sees the blocks between the embedding and the head, and would keep both throughout.
         settings = ["max_reuse_dist_in_numel", *(["prefetch_bucket_sz"] if self.plan.blocks else [])]
         for setting in settings if self.plan.is_tight else ():
@@ -144,11 +148,13 @@ class EngineRunner(Runner):
         return module is not self._offload.module and hooks.is_hooked(module)
 
     def _call(self, method: Method, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        if (frames := thread.frames) and module in frames[-1].block.modules:
+            return hooks.call_without(self._hook_ids, module, args, kwargs)
         if not (block := self.plan.blocks.get(module)):
-            inside = is_running(module) or (self._in_backward and module in self._in_backward[0].modules)
-            return (
-                hooks.call_without(self._hook_ids, module, args, kwargs) if inside else method(module, *args, **kwargs)
-            )
+            held = self._in_backward and module in self._in_backward[0].modules
+            if held or (self._holds_all and module in self._in_resident):  # A checkpoint runs a part of it again.
+                return hooks.call_without(self._hook_ids, module, args, kwargs)
+            return method(module, *args, **kwargs)
         if not hooks.is_hooked(module):
             return method(module, *args, **kwargs)
         with ExitStack() as stack:

@@ -63,14 +63,16 @@ def stepped(engine: Engine, optimizer: Optimizer) -> list[Weight]:
     return [*itertools.chain(*updates_of(optimizer).groups), *_joining(engine.gradients)]
 
 
-def before_step(engine: Engine, optimizer: Optimizer) -> None:
+def before_step(engine: Engine, optimizer: Optimizer) -> bool:
+    """Returns whether the shards have moved."""
     updates, gradients = updates_of(optimizer), engine.gradients
-    if gradients and (joining := _joining(gradients)):
+    if (joining := _joining(gradients)) and gradients:
         _take_in(optimizer, gradients, joining)
     active = gradients.accumulation.present if gradients else updates.trainable
     known = REQUIRES_GRAD.on and (gradients or active)
     updates.idle = {weight.id for weight in itertools.chain(*updates.groups)} - active if known else set()
     updates.trainable = set()
+    return bool(joining)
 
 
 @contextmanager

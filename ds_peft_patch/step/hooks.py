@@ -121,6 +121,20 @@ def gathering_on_access(model: nn.Module, parts: Sequence[nn.Module] | None) -> 
             table._in_forward = False
 
 
+@contextmanager
+def without_gathering_on_access(module: nn.Module) -> Iterator[None]:
+    """For a module that is whole in every forward. DeepSpeed's table of parameters makes each look at one slow."""
+    theirs = module._parameters
+    ours = vars(module)["_parameters"] = OrderedDict(theirs.items())
+    try:
+        yield
+    finally:
+        if module._parameters is ours:
+            theirs.clear()
+            theirs.update(ours)
+            vars(module)["_parameters"] = theirs
+
+
 def without_engine(state: ModuleState) -> ModuleState:
     """The state for a copy of a module, which would otherwise report to the original's engine."""
     if "pre_bwd_fn" not in state and not any(map(_is_engine_hook, state.get("_forward_pre_hooks", {}).values())):

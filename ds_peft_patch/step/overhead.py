@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 from ds_peft_patch.step.engine import Engine
 from ds_peft_patch.upstream import Optimizer
-from ds_peft_patch.weights import State, transfer, weights_among
 from ds_peft_patch.wrapping import replaced
 
 
@@ -40,16 +39,3 @@ def shards_are_in_place(optimizer: Optimizer, group: int) -> bool:
             return False
         address += shard.nbytes
     return True
-
-
-def gather_persistent(engine: Engine, optimizer: Optimizer) -> None:
-    """DeepSpeed would make a collective for each, and with default settings every LoRA matrix is persistent."""
-    persistent = weights_among(optimizer.persistent_parameters) if engine.runner.in_force else []
-    weights = [weight for weight in persistent if weight in engine.runner.block_of and weight.state is State.RELEASED]
-    for channel, shared in transfer.by_channel(weights).items():
-        if channel.size > 1:  # Otherwise DeepSpeed uses the shards themselves.
-            with channel.agreed(), channel.watched("in the optimizer step"):
-                (gather := transfer.Gather(shared, channel)).start()
-                values = gather.values()
-            for weight in shared:
-                weight.fill(values[weight.id])

@@ -19,12 +19,14 @@ from torch import Tensor, nn
 
 from ds_peft_patch.activity import label
 from ds_peft_patch.patches import BLOCK_FETCH, CORE, GRADIENTS, LOCKSTEP
+from ds_peft_patch.ranks import signals
 from ds_peft_patch.ranks.peers import Peers
 from ds_peft_patch.ranks.rounds import Reply
 from ds_peft_patch.ranks.threads import Threads, in_backward, is_background_thread
 from ds_peft_patch.step import advice, engineless, failures, freezing, gradients, hooks, lockstep, overhead, saved
 from ds_peft_patch.step.calls import Method, Route
 from ds_peft_patch.step.engine import Engine, engine_behind, engines_in_order
+from ds_peft_patch.step.renewal import Renewal
 from ds_peft_patch.step.state import Models, engine_of
 from ds_peft_patch.step.updates import updates_of
 from ds_peft_patch.upstream import (
@@ -248,15 +250,16 @@ def _step(call: Call[T], optimizer: Optimizer, /) -> T:
         failures.refuse_leftovers(engine)
         if engine.gradients:
             engine.gradients.before_step()
-        with (
-            lockstep.in_step(engine),
-            write.by_deepspeed(freezing.stepped(engine, optimizer), "in the optimizer step"),
-        ):
-            freezing.before_step(engine, optimizer)
-            if engine.gradients:
-                engine.gradients.reducer.hand_over()
-                engine.gradients.accumulation.spend()
-            result = call()
+        renewal = Renewal(engine.runner.plan, weights := freezing.stepped(engine, optimizer))
+        with signals.deferred(), lockstep.in_step(engine), replaced(engine, "renewal", renewal):
+            with write.by_deepspeed(weights, "in the optimizer step", renewal.digest) as alike:
+                if freezing.before_step(engine, optimizer) or not alike:
+                    renewal.give_up()
+                if engine.gradients:
+                    engine.gradients.reducer.hand_over()
+                    engine.gradients.accumulation.spend()
+                result = call()
+            renewal.finish()
     engine.runner.expects_backward = False
     advice.after_step(engine)
     return result
@@ -295,10 +298,10 @@ def _point_at_buffer(call: Call[None], optimizer: Optimizer, /, sub_group_id: in
 
 @CORE.wraps(f"{OPTIMIZER}._post_step")
 def _after_step(call: Call[None], optimizer: Optimizer, /) -> None:
-    """The persistent weights are gathered again."""
-    with label("gather_persistent"):
-        if engine := engine_behind(optimizer):
-            overhead.gather_persistent(engine, optimizer)
+    """What stays whole between steps gets its new values."""
+    with label("renew"):
+        if (engine := engine_behind(optimizer)) and engine.renewal:
+            engine.renewal.run()
         call()
 
 

@@ -24,6 +24,7 @@ class Copy(NamedTuple):
     value: Tensor
     shard: Tensor
     writes: int  # torch's count for the shard
+    rows: Tensor | None  # for a trained weight: the same memory, as a gather fills it
 
 
 class _WatchedShard(Tensor):
@@ -67,7 +68,11 @@ def keep(weight: Weight, value: Tensor) -> None:
         if type(shard) is not Tensor or shard.is_inference() or not can_watch:
             return
         shard.__class__ = _WatchedShard
-    weight.kept = Copy(value, shard, shard._version)
+    size, rows = (weight.group.size(), weight.shard_numel), None
+    if weight.optimizer and value.untyped_storage().nbytes() == size[0] * shard.nbytes:
+        with torch.inference_mode(False):
+            rows = value.as_strided(size, (size[1], 1), 0)
+    weight.kept = Copy(value, shard, shard._version, rows)
 
 
 def drop(weights: Iterable[Weight]) -> None:

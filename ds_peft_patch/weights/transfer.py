@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from operator import attrgetter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter, itemgetter
 
 import torch
 import torch.distributed as dist
@@ -94,9 +94,15 @@ class Gather:
     """
 
     def __init__(
-        self, weights: Sequence[Servable], channel: Channel, route: Route | None = None, spare: Buffers | None = None
+        self,
+        weights: Sequence[Servable],
+        channel: Channel,
+        route: Route | None = None,
+        spare: Buffers | None = None,
+        into: Mapping[int, Tensor] = {},
     ) -> None:
-        self._channel, self._route, self._spare = channel, route, spare or Buffers()
+        """`into` has, by id, the memory for any of them: a row for each rank's shard."""
+        self._channel, self._route, self._spare, self._into = channel, route, spare or Buffers(), into
         self._device = weights[0].rank_device if weights and not route else torch.device("cpu")
         self._receives = not route or channel.rank in route.readers
         self._bundles = list(_bundles(weights, channel.size))
@@ -129,21 +135,26 @@ class Gather:
         finish(self._works, self._channel, self._device)
         self._works.clear()
 
-    def values(self) -> dict[int, Tensor]:
-        """By id, each with storage of its own."""
+    def land(self) -> Iterator[tuple[Servable, Tensor]]:
+        """Each weight with its rows, in storage of their own."""
         self.wait()
+        while self._rows:
+            bundle, parts = self._bundles.pop(), [self._rows.pop()]
+            if len(bundle) > 1:
+                rows, parts = parts[0], [self._allocate([entry]) for entry in bundle]
+                torch.split_with_sizes_copy(rows, [shard.numel() for _, shard in bundle], dim=1, out=parts)
+                self._spare.give([rows])
+                del rows
+            self.buffers += parts
+            yield from zip(map(itemgetter(0), bundle), parts, strict=True)
+
+    def values(self) -> dict[int, Tensor]:
+        """By id."""
         values = {}
         with torch.inference_mode(False):
-            while self._rows:
-                bundle, parts = self._bundles.pop(), [self._rows.pop()]
-                if len(bundle) > 1:
-                    rows, parts = parts[0], [self._allocate([entry]) for entry in bundle]
-                    torch.split_with_sizes_copy(rows, [part.shape[1] for part in parts], dim=1, out=parts)
-                    self._spare.give([rows])
-                self.buffers += parts
-                for (weight, _), part in zip(bundle, parts, strict=True):
-                    unpadded = part if part.numel() == weight.numel else part.view(-1)[: weight.numel]
-                    values[weight.id] = unpadded.view(weight.shape)
+            for weight, rows in self.land():
+                unpadded = rows if rows.numel() == weight.numel else rows.view(-1)[: weight.numel]
+                values[weight.id] = unpadded.view(weight.shape)
         return values
 
     def _copy_shards(self, own: Sequence[Tensor]) -> bool:
@@ -161,7 +172,9 @@ class Gather:
 
     def _allocate(self, bundle: _Bundle) -> Tensor:
         """A row for each rank's shards."""
-        width = sum(shard.numel() for _, shard in bundle)
+        if len(bundle) == 1 and (given := self._into.get(bundle[0][0].id)) is not None:
+            return given
+        width = bundle[0][1].numel() if len(bundle) == 1 else sum(shard.numel() for _, shard in bundle)
         return self._spare.take(bundle[0][1], (self._channel.size if self._receives else 1, width), self._device)
 
 

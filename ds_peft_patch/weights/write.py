@@ -188,13 +188,12 @@ def editing(
 
 
 @contextmanager
-def by_deepspeed(weights: Sequence[Weight], what: str) -> Iterator[None]:
-    """Around one of DeepSpeed's own writes to these weights."""
+def by_deepspeed(weights: Sequence[Weight], what: str, amount: int = 0) -> Iterator[bool]:
+    """Around one of DeepSpeed's own writes to these weights. Yields whether all ranks have given the same `amount`."""
     with changing(weights, Writing.FOREIGN) as channels:
-        for channel in channels:
-            channel.reduce(what, what)
+        amounts = {each for channel in channels for each in channel.reduce(what, what, amount=amount).amounts}
         try:
-            yield
+            yield len(amounts) < 2
         finally:
             for weight in weights:
                 weight.note_change()

@@ -101,7 +101,9 @@ class Interceptor(set[int]):
     def written(self) -> bool:
         if not self.in_use:
             return False
-        return self._written or self.weight.param._version != self._version or self._tracked_versions() != self._seen
+        if self._written or self.weight.param._version != self._version:
+            return True
+        return (self._tracked_versions() if self._tracked else 0) != self._seen
 
     @written.setter
     def written(self, value: bool) -> None:
@@ -135,7 +137,7 @@ class Interceptor(set[int]):
         self.weight.param.__class__ = self._intercepting
 
     def _tracked_versions(self) -> int:
-        return sum(tensor._version for tensor in self._tracked) if self._tracked else 0
+        return sum(tensor._version for tensor in self._tracked)
 
 
 @TRUE_WEIGHTS.installs("torch", uses=["autograd.function._SingleLevelFunction", "_C._set_throw_on_mutable_data_ptr"])
