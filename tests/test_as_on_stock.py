@@ -140,6 +140,7 @@ def test_one_rank_changes_its_own_objects(job, act):
 
 @pytest.mark.zero3(world_size=2)
 def test_parameter_that_one_rank_adds_is_refused_only_by_the_step(job):
+    os.environ["DS_PEFT_PATCH_LOCKSTEP"] = "0"
     _, model, engine = job.trained()
     if job.rank == 0:
         model.extra = nn.Linear(2, 2).to(tiny.device())
@@ -153,6 +154,7 @@ def test_parameter_that_one_rank_adds_is_refused_only_by_the_step(job):
 @pytest.mark.zero3(world_size=3, timeout=40)
 @pytest.mark.parametrize("with_grad", [0, 2])
 def test_grad_is_on_for_a_forward_on_one_rank_only(job, with_grad):
+    os.environ["DS_PEFT_PATCH_LOCKSTEP"] = "0"
     plain, model, engine = job.trained()
     for _ in range(2):
         with torch.set_grad_enabled(job.rank == with_grad):
@@ -204,9 +206,9 @@ def test_collective_that_does_block_a_rank_still_shows(job, how, monkeypatch):
     ("difference", "named"),
     [
         ({"DS_PEFT_PATCH_SKIP": "block_fetch"}, "block_fetch is on on rank 0, but off on rank 1"),
-        ({"DS_PEFT_PATCH_LOCKSTEP": "1"}, "DS_PEFT_PATCH_LOCKSTEP.* is off on rank 0, but on on rank 1"),
+        ({"DS_PEFT_PATCH_LOCKSTEP": "0"}, "DS_PEFT_PATCH_LOCKSTEP.* is on on rank 0, but off on rank 1"),
         ({"version": "9.9"}, "version of ds_peft_patch .* but 9.9 on rank 1"),
-        ({"DS_PEFT_PATCH_SKIP": "safetensors_save", "DS_PEFT_PATCH_LOCKSTEP": "0", "DS_PEFT_PATCH_LOG": "error"}, ""),
+        ({"DS_PEFT_PATCH_SKIP": "safetensors_save", "DS_PEFT_PATCH_LOCKSTEP": "1", "DS_PEFT_PATCH_LOG": "error"}, ""),
     ],
 )
 def test_difference_between_ranks_is_named_if_it_matters(job, difference, named):

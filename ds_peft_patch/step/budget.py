@@ -17,7 +17,7 @@ from ds_peft_patch.activity import label
 from ds_peft_patch.patches import BLOCK_FETCH
 from ds_peft_patch.step.blocks import Block, transient_numel
 from ds_peft_patch.upstream import OFFLOAD, OPTIMIZER, Offload
-from ds_peft_patch.weights import State, Weight, cache, gather, streams, transfer, weights_among, weights_in
+from ds_peft_patch.weights import Weight, cache, gather, streams, transfer, weights_among, weights_in
 from ds_peft_patch.wrapping import Call, T, wrapped
 
 _BATCH = 1 << 25  # elements of resident weights that are gathered at once
@@ -90,7 +90,7 @@ def bring(weights: Sequence[Weight], what: str, slack: int) -> dict[int, Tensor]
 
 def confirm(weights: Sequence[Weight], what: str, *, patient: bool = False) -> tuple[dict[int, Tensor], list[Weight]]:
     """Of the released ones: the copies that are current on all ranks that are here, and the other weights."""
-    released = [weight for weight in weights if weight.state is State.RELEASED]
+    released = [weight for weight in weights if not weight.await_whole()]
     values = {weight.id: value for weight in released if (value := cache.current(weight)) is not None}
     for channel, shared in transfer.by_channel(released).items():
         missing = [weight.id for weight in shared if weight.id not in values]

@@ -101,7 +101,7 @@ class EngineRunner(Runner):
             return nullcontext()
         if not may_diverge:
             return self._holding(self.plan.resident, self._bring())
-        values = {w.id: value for w in self.plan.resident if (value := cache.current(w)) is not None}
+        values = {w.id: w.kept.value for w in self.plan.resident if w.kept}  # as the forward has used them
         return self._holding([w for w in self.plan.resident if w.id in values or w.is_whole], values)
 
     def is_holding(self, block: Block) -> bool:

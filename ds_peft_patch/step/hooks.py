@@ -44,8 +44,8 @@ def ids_of(offload: Offload, known: set[int]) -> set[int]:
 
 def call_without(ids: set[int], module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     """Call `module` with all its hooks but these."""
-    before, after = module._forward_pre_hooks, module._forward_hooks
-    others = module._backward_hooks or module._backward_pre_hooks or any(_GLOBAL_HOOKS)
+    before, after = (state := module.__dict__)["_forward_pre_hooks"], state["_forward_hooks"]
+    others = state["_backward_hooks"] or state["_backward_pre_hooks"] or any(_GLOBAL_HOOKS)
     if not others and ids.issuperset(before) and ids.issuperset(after):
         return module.forward(*args, **kwargs)
     silenced = [(table, key, table[key]) for table in (before, after) for key in ids.intersection(table)]

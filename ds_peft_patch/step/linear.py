@@ -12,9 +12,10 @@ from torch import Tensor
 
 from ds_peft_patch.patches import BLOCK_FETCH
 from ds_peft_patch.step import saved
-from ds_peft_patch.step.engine import all_engines, engine_of_weight
-from ds_peft_patch.weights import weight_of
-from ds_peft_patch.wrapping import unless, wrapped
+from ds_peft_patch.step.engine import all_engines
+from ds_peft_patch.wrapping import wrapped
+
+_LINEAR, _AUTOCAST = torch._C._nn.linear, torch._C._is_any_autocast_enabled
 
 
 @BLOCK_FETCH.installs("deepspeed", uses=["runtime.zero.linear.LinearFunctionForZeroStage3"])
@@ -23,7 +24,7 @@ def _fetching_blocks() -> Iterator[None]:
     from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3
 
     try:
-        with wrapped(LinearFunctionForZeroStage3, "apply", unless(torch.compiler.is_compiling, _linear)):
+        with wrapped(LinearFunctionForZeroStage3, "apply", _linear):
             yield
     finally:
         for engine in all_engines():
@@ -32,20 +33,23 @@ def _fetching_blocks() -> Iterator[None]:
 
 def _linear(function: Callable[..., Tensor], x: Tensor, param: Tensor, bias: Tensor | None = None) -> Tensor:
     """The choice depends on the weight and not on who calls: a recomputation must save what the forward saved."""
-    weight = weight_of(param)
-    engine = engine_of_weight(weight)
-    if not (weight and engine and (block := engine.runner.block_of.get(weight)) and weight.is_whole) or _is_cast(param):
+    weight = None if torch.compiler.is_compiling() else param.__dict__.get("_zero_patch")
+    engine = weight.engine if weight and weight.param is param and weight.is_whole else None
+    if (
+        not weight
+        or not engine
+        or not (block := engine.runner.block_of.get(weight))
+        or (_AUTOCAST() and _is_cast(param))
+    ):
         return function(x, param) if bias is None else function(x, param, bias)
     if block.is_resident or not torch.is_grad_enabled() or saved.is_by_reference(param):
-        return _product(x, param, bias)
+        return _LINEAR(x, param) if bias is None else _product(x, param, bias)
     with saved.watching([weight], functools.partial(engine.runner.read_in_backward, block)), saved.by_reference():
         return _product(x, param, bias)
 
 
 def _is_cast(weight: Tensor) -> bool:
     """Autocast makes a copy, which would be saved."""
-    if not torch._C._is_any_autocast_enabled():
-        return False
     device = weight.device.type
     return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != weight.dtype
 
@@ -53,5 +57,5 @@ def _is_cast(weight: Tensor) -> bool:
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """It rounds as DeepSpeed's does."""
     if bias is None or x.dim() == 2:
-        return torch._C._nn.linear(x, weight, bias)
-    return torch._C._nn.linear(x, weight).add_(bias)
+        return _LINEAR(x, weight, bias)
+    return _LINEAR(x, weight).add_(bias)

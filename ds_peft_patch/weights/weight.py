@@ -158,7 +158,7 @@ class Weight(Shards):
         users = param.ds_active_sub_modules
         if len(self.holds) > 1 or len(users) > (PIN in users) or self.merged or interceptor is None:
             return False
-        if empty is None or empty.dtype != param.dtype or empty.is_cpu != param.is_cpu or interceptor.written:
+        if empty is None or empty.dtype != param.dtype or interceptor.written:
             return False
         self.holds.clear()
         set.clear(users)

@@ -54,7 +54,7 @@ def with_less_memory(run, steps=24, starved=True):
 @pytest.mark.parametrize("head", ["whole", "in pieces"])
 def test_model_without_an_engine_goes_on(job, starved, head, monkeypatch):
     monkeypatch.setattr(pieces, "SMALLEST", 1000 if head == "in pieces" else pieces.SMALLEST)
-    plain, model = (each.requires_grad_(False) for each in job.pair())
+    plain, model = (each.requires_grad_(False) for each in job.configure(zero=BUDGET).pair())
 
     def run(model=model):
         x = model.model.embed_tokens(tiny.ids(0, job.rank)).requires_grad_()
@@ -227,3 +227,39 @@ def test_engine_takes_a_model_back_from_the_host(job):
     job.train_plain(plain, loss)
     job.train(job.engine(model.cpu()), loss)
     job.same_weights(model, plain)
+
+
+@pytest.mark.zero3(world_size=2)
+@pytest.mark.parametrize("share", [0.15, 0.5, 0.9, 1])
+def test_step_stays_within_the_budget_and_waits_no_more_than_stock(job, share):
+    def start(elements):
+        zero = {"stage3_max_live_parameters": elements, "stage3_max_reuse_distance": elements}
+        model = tiny.lora(job.configure(zero=zero | {"reduce_bucket_size": 10**4}).partition(build()))
+        return job.engine(model)
+
+    def build():
+        return tiny.llama(hidden_size=256, intermediate_size=512, num_hidden_layers=16).to(tiny.device())
+
+    def loss(model, *_):
+        return model(**dict.fromkeys(["input_ids", "labels"], tiny.ids(length=2))).loss
+
+    plain = tiny.lora(build())
+    before, limit = in_use(), int(share * sum(param.numel() for param in plain.parameters()))
+    with standin.measure() as bare:
+        loss(plain).backward()
+    activations = bare.peak - before
+    engine = start(limit)
+    before = in_use()
+    with standin.measure() as usage:
+        job.train(engine, loss, 4)
+    assert 2 * limit < usage.peak - before - activations <= 4 * limit
+    with standin.measure() as usage:
+        job.train(engine, loss, 1)
+    engine.destroy()
+    assert in_use() <= before
+    with ds_peft_patch.disabled():
+        job.train(engine := start(limit), loss, 3)
+        with standin.measure() as stock:
+            job.train(engine, loss, 1)
+    assert usage.syncs.total() <= stock.syncs.total(), usage.syncs
+    assert not [place for place in usage.syncs if "ds_peft_patch" in place]

@@ -13,7 +13,7 @@ from harness import Job
 from integrations import test_merge, test_pretrained, test_trainer, test_tuners
 from saving import test_saving
 from step import (
-    test_blocks,
+    test_budget,
     test_changes,
     test_embedding,
     test_engineless,
@@ -54,9 +54,7 @@ WITNESSES = {
         [0],
         "starting backward|scalar tensor|does not require grad",
     ),
-    "block_fetch": Witness(
-        test_blocks.test_model_that_fits_is_gathered_once_for_a_step_or_for_all_tokens, [], r"assert \[\] =="
-    ),
+    "block_fetch": Witness(test_budget.test_only_the_adapter_moves_when_the_model_fits, [0], "assert moved =="),
     "requires_grad": Witness(test_optimizers.test_weight_that_no_rank_has_used_is_left_alone, [], "off by"),
     "optimizer_shapes": Witness(test_optimizers.test_optimizer_that_looks_at_shapes_gets_whole_weights, [{}], "off by"),
     "gradients": Witness(test_gradients.test_zero_grad_drops_only_what_no_step_has_followed, [{}], "off by"),

@@ -19,7 +19,7 @@ SOURCE = "\n".join(path.read_text() for path in Path(ds_peft_patch.__file__).par
 # By module, dotted names. The targets of patches are not here, as status() checks those. Nor are the names that the
 # source spells out from `torch.` on, which are read from there.
 NAMES = {
-    "torch": """UntypedStorage._cdata Tensor._version Tensor._backward_hooks Tensor._make_subclass nn.Module._call_impl
+    "torch": """UntypedStorage._cdata Tensor._version Tensor._make_subclass nn.Module._call_impl
         Tensor._make_wrapper_subclass _C._autograd._push_saved_tensors_default_hooks""",
     "torch.utils._pytree": "tree_leaves",
     "torch.distributed": """distributed_c10d._get_default_store distributed_c10d._world.pg_group_ranks
@@ -38,7 +38,6 @@ NAMES = {
 }
 if not tiny.older(deepspeed, "0.20"):  # Their absence is taken for an older release.
     NAMES["deepspeed"] = "DeepSpeedEngine._backward_post_hook DeepSpeedEngine._backward_prologue"
-    NAMES[f"{ZERO}.stage3"] = "DeepSpeedZeroOptimizer_Stage3._fill_missing_grad_partitions"
 if not tiny.OLD_STACK:
     NAMES["peft.utils.save_and_load"] = "_filter_state_dict_for_adapter_name"
     NAMES["peft.tuners.trainable_tokens.layer"] = "TrainableTokensLayer._collect_token_weights"
@@ -79,13 +78,16 @@ def test_attributes_of_live_objects(job):
         (param.ds_tensor, "ds_numel final_location"),
         (type(param.ds_status), "AVAILABLE NOT_AVAILABLE INFLIGHT"),
         (optimizer, "fp16_groups grad_position get_param_id micro_step_id grad_partitions_flat_buffer _grad_acc_hooks"),
-        (optimizer, "reduce_and_partition_stream"),
+        (optimizer, "reduce_and_partition_stream _leaf_module_hooks averaged_gradients sub_group_to_group_id"),
+        (optimizer, "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition optimizer_swapper swap_optimizer"),
+        (optimizer, "_get_trainable_parameter_groups _create_fp16_partitions_with_defragmentation set_grad_positions"),
+        (optimizer, "_setup_for_real_optimizer" + " _offload_boundary_param_ids" * (not tiny.older(deepspeed, "0.20"))),
         (param._zero_patch.init, "local_device"),
         (optimizer, "reduce_bucket_size offload_optimizer reduce_independent_p_g_buckets_and_remove_grads"),
         (optimizer, "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"),
         (optimizer.parameter_offload, "module param_coordinator forward_hooks backward_hooks"),
         (optimizer.parameter_offload, "_max_available_parameters_in_numel _max_reuse_distance_in_numel"),
-        (optimizer.parameter_offload, "_DeepSpeedZeRoOffload__allgather_stream"),
+        (optimizer.parameter_offload, "_DeepSpeedZeRoOffload__allgather_stream _prefetch_bucket_sz"),
         (coordinator, "_PartitionedParameterCoordinator__prefetch_bucket_sz"),
         (coordinator, "_PartitionedParameterCoordinator__max_reuse_dist_in_numel"),
         (engine, "param_names dp_world_size sequence_parallel_size has_moe_layers"),

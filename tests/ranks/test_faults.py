@@ -56,7 +56,8 @@ def test_unequal_numbers_of_backward_calls(job, monkeypatch, lockstep):
 
 
 @pytest.mark.zero3(world_size=2)
-def test_extra_batch_against_a_barrier_and_a_skipped_backward(job):
+def test_extra_batch_against_a_barrier_and_a_skipped_backward(job, monkeypatch):
+    monkeypatch.setenv("DS_PEFT_PATCH_LOCKSTEP", "0")
     plain, model, engine = job.trained()
     if job.rank == 1:
         with pytest.raises(RankMismatchError, match=r"running PeftModel.* but rank 0 is in dist.barrier"):

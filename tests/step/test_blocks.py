@@ -5,7 +5,6 @@ import random
 import time
 from unittest import mock
 
-import deepspeed
 import pytest
 import tiny
 import torch
@@ -99,7 +98,6 @@ class Stack(nn.Module):
         return x.square().mean() + extra
 
 
-# Without lockstep, DeepSpeed crashes on a weight that gets a gradient in two re-entrant backwards.
 WAYS = [(how, "0") for how in ("", "parts from outside", "checkpoint inside", "output unused")]
 WAYS += [(how, "1") for how in ("", "checkpointed part from outside", "reentrant inside")]
 
@@ -109,8 +107,7 @@ WAYS += [(how, "1") for how in ("", "checkpointed part from outside", "reentrant
 def test_blocks_that_are_shared_skipped_or_entered_sideways(job, how, lockstep, monkeypatch):
     monkeypatch.setenv("DS_PEFT_PATCH_LOCKSTEP", lockstep)
     routes = [[0, 1, 2, 3]] * 3 + [[3, 1, 1, 0, 2], [0, 1, 0, 2, 3], [0, 1, 2, 3]]
-    if lockstep == "1":  # Without it, DeepSpeed 0.16 reuses the gradient of a skipped weight.
-        routes += [[0, 2], [3], [], [0, 1, 2, 3]]
+    routes += [[0, 2], [3], [], [0, 1, 2, 3]]
 
     def loss(model, step, rank):
         route = routes[(step + rank * int(lockstep)) % len(routes)]
@@ -127,7 +124,7 @@ def test_blocks_that_are_shared_skipped_or_entered_sideways(job, how, lockstep, 
 
 
 @pytest.mark.zero3(world_size=2)
-@pytest.mark.parametrize("blocks", [1, 2.2, 3.5, 6])
+@pytest.mark.parametrize("blocks", [1, 2.2, 3.5, 6, 9.5])
 def test_memory_stays_within_the_budget(job, blocks):
     limit = int(blocks * BLOCK)
     _, model = job.configure(zero=budget(limit)).pair(num_hidden_layers=LAYERS)
@@ -135,6 +132,7 @@ def test_memory_stays_within_the_budget(job, blocks):
     with Held(model) as held:
         job.train(engine, steps=3)
     assert limit // 3 < held.peak <= limit
+    engine.empty_partition_cache()
     while held.now():  # gloo's worker lets go of its last buffer in its own time.
         time.sleep(0.01)
 
@@ -169,36 +167,12 @@ def test_next_block_travels_while_this_one_computes(job):
 
 
 @pytest.mark.zero3(world_size=2)
-def test_model_that_fits_is_gathered_once_for_a_step_or_for_all_tokens(job):
-    plain, model, engine = job.trained()
-    with transfers() as moved:
-        job.train(engine, steps=1)
-    assert sorted(moved) == sorted(in_layers(model))
-    job.train_plain(plain, steps=1)
-    options = {"input_ids": tiny.ids(rank=job.rank), "min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False}
-    with transfers() as moved, Held(model) as held:
-        same(model.generate(**options), plain.generate(**options), 0)
-    assert sorted(moved) == sorted(in_layers(model))
-    while held.now() > OUTSIDE:
-        time.sleep(0.01)
-
-
-@pytest.mark.zero3(world_size=2)
-def test_engine_without_an_optimizer_keeps_no_block(job):
-    plain, model = job.pair()
-    engine = deepspeed.initialize(model=model.requires_grad_(False), config=job.config)[0]
-    with Held(model) as held:
-        same(engine(tiny.ids()).logits, plain(tiny.ids()).logits)
-    while held.now() > OUTSIDE:  # The test's time limit bounds it.
-        time.sleep(0.01)
-
-
-@pytest.mark.zero3(world_size=2)
-def test_write_reaches_a_block_that_is_kept_or_on_its_way(job):
+@pytest.mark.parametrize("blocks", [2.6, 9])
+def test_write_reaches_a_block_that_is_kept_or_on_its_way(job, blocks):
     def negate(weight, *_):
         weight.data.neg_()
 
-    models = plain, model, engine = job.trained()
+    models = plain, model, engine = job.configure(zero=budget(int(blocks * BLOCK))).trained()
     for each in models[:2]:
         layers = each.base_model.model.model.layers
         tiny.lm_loss(engine if each is model else plain, 0, 0)

@@ -111,21 +111,14 @@ def test_uneven_evaluation_between_steps(job, lockstep, monkeypatch):
 
 
 @pytest.mark.zero3(world_size=2)
-@pytest.mark.parametrize(
-    ("setting", "build", "expected"),
-    [
-        ("auto", tiny.llama, False),
-        ("auto", tiny.mixtral, True),
-        ("1", tiny.llama, True),
-        ("0", tiny.mixtral, False),
-    ],
-)
-def test_step_makes_only_three_exchanges_when_lockstep_is_off(job, setting, build, expected, monkeypatch):
+@pytest.mark.parametrize("setting", ["auto", "0"])
+def test_gathers_need_no_round_when_lockstep_is_off(job, setting, monkeypatch):
     monkeypatch.setenv("DS_PEFT_PATCH_LOCKSTEP", setting)
-    engine, kinds, exchange = job.engine(job.pair(build)[1]), set(), Transport.exchange
-    monkeypatch.setattr(Transport, "exchange", lambda *args: kinds.add(args[1][:2]) or exchange(*args))
+    model = job.configure(zero={"stage3_max_reuse_distance": 0}).pair()[1]
+    engine, kinds, exchange = job.engine(model), set(), Transport.exchange
+    monkeypatch.setattr(Transport, "exchange", lambda *args: kinds.add(args[1].kind) or exchange(*args))
     job.train(engine, lambda model, step, _: tiny.lm_loss(model, step, 0))
-    assert (len(kinds - {(Kind.ABSENT, 0)}) != 3) == expected  # forward, backward and step
+    assert (Kind.READ in kinds) == (setting == "auto")
 
 
 @pytest.mark.zero3(world_size=4)

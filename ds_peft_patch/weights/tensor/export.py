@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
 
-from ds_peft_patch.weights import transfer
+from ds_peft_patch.weights import gather, transfer
 from ds_peft_patch.weights.alias import Alias, Intercepted, tracks, view_in, weight_behind
 from ds_peft_patch.weights.shards import raw
+from ds_peft_patch.weights.state import Weights
 from ds_peft_patch.weights.tensor import callers, views, whole
-from ds_peft_patch.weights.weight import Weight
+from ds_peft_patch.weights.weight import State, Weight
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -30,6 +31,18 @@ def on_cpu(tensor: Tensor) -> Tensor:
             value = _unpadded(weight, "cpu")
             whole.remember(_EXPORT, weight, value)
         return view_in(tensor, value)
+
+
+def bring_to_cpu(aliases: Iterable[Alias]) -> list[Tensor]:
+    """Ahead of `on_cpu` for each, in batches. The result must be kept until then."""
+    found = dict.fromkeys(filter(None, map(weight_behind, aliases)))
+    released = [weight for weight in found if weight.state is State.RELEASED and weight not in Weights.current.exposed]
+    values = []
+    for batch in transfer.batches((weight, weight.nbytes) for weight in released):
+        for weight, value in zip(batch, gather.read(batch, "saving weights", "cpu"), strict=True):
+            values.append(value if value.untyped_storage().nbytes() == weight.nbytes else value.clone())
+            whole.remember(_EXPORT, weight, values[-1])
+    return values
 
 
 def for_hashing(tensor: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from ds_peft_patch.weights.alias import Alias, tensors_in, weight_behind
 from ds_peft_patch.weights.finding import weight_of
 from ds_peft_patch.weights.gather import StateDict
 from ds_peft_patch.weights.state import thread
+from ds_peft_patch.weights.tensor import export
 from ds_peft_patch.weights.weight import State, shows_placeholders
 from ds_peft_patch.wrapping import Call, T
 
@@ -42,4 +43,12 @@ def of_one_step(saved: object) -> AbstractContextManager[None]:
 def _save_one_step(call: Call[T], obj: object) -> T:
     """`torch.save` reads one weight after another. It must stay itself, as programs pickle references to it."""
     with of_one_step(obj):
+        _values = export.bring_to_cpu(_entries(obj, 3))  # The pickler would keep them all until its end too.
         return call()
+
+
+def _entries(value: object, depth: int) -> list[Alias]:
+    """Those of the state dicts in a checkpoint. It may hold anything else too, even itself."""
+    if isinstance(value, dict) and depth:
+        return [alias for item in value.values() for alias in _entries(item, depth - 1)]
+    return [value] if isinstance(value, Alias) else []

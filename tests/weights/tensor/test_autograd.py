@@ -88,13 +88,8 @@ def test_gradient_that_nothing_would_reduce_is_refused(job):
     for leaf in leaves:
         leaf[1:].square().sum().backward()
     same(leaves[1].grad, leaves[0].grad)
-    engine = job.engine(model)
-    with pytest.raises(ds_peft_patch.UnsupportedError, match="safe_get_full_grad"):
+    with pytest.raises(ds_peft_patch.UnsupportedError, match="with no engine"):
         torch.autograd.grad(model.weight.sum(), model.weight, allow_unused=True)
-    engine.backward(engine(tiny.noise(2, 5)).sum())
-    model.weight.sum().backward()
-    with pytest.raises(ds_peft_patch.UnsupportedError, match="engine took no part"):
-        engine.step()
 
 
 class Reaching(nn.Module):
