@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from ds_peft_patch.errors import logger
 from ds_peft_patch.ranks.peers import Peers
+from ds_peft_patch.step import budget
 from ds_peft_patch.step.engine import Engine
 from ds_peft_patch.weights import streams, weights_in
 
@@ -33,7 +34,7 @@ def _line(engine: Engine, moved: int) -> str:
         return line if moving else f"{line} The whole model is kept, so only what is trained moves."
     if used + moving > _USABLE * total:
         return f"{line} There is no room to keep the other {_size(moving)} of the model whole."
-    wanted = engine.runner.taken + sum(weight.numel for weight in weights)
+    wanted = engine.runner.taken + budget.to_keep_all(weights)
     return (
         f"{line} There is room for the other {_size(moving)} of the model: with stage3_max_live_parameters and "
         f"stage3_max_reuse_distance at {wanted}, only what is trained would move."

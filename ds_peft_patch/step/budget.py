@@ -59,17 +59,22 @@ def plan(offload: Offload, blocks: dict[nn.Module, Block], taken: int) -> Plan:
         reserved = _largest_module(offload.module, outside) * (1 if blocks else 2)
         reserved += 0 if blocks else offload._prefetch_bucket_sz
         chosen = _within(units if blocks else loose, min(budget - taken - pair - reserved, reuse))
+    kept = {block for block, _ in chosen}
     for block in blocks.values():
-        block.is_resident = False
-    for kept, _ in chosen:
-        if kept:
-            kept.is_resident = True
+        block.is_resident = block in kept
     resident = sorted({weight for _, part in chosen for weight in part}, key=lambda weight: weight.id)
-    room = min(budget - reserved - _numel(unit for unit in chosen if unit[0]), reuse - _numel(chosen))
-    claim = 0 if are_free else persistent + min(total, budget)
+    room = min(budget - taken - reserved - _numel(unit for unit in chosen if unit[0]), reuse - _numel(chosen))
+    claim = 0 if are_free else min(to_keep_all(weights), persistent + budget)
+    slack = min(claim - persistent, budget - taken) - transient_numel(resident)
     tight = crowded and bool(blocks or resident) and len(resident) < len(weights)
     small = [weight for weight in weights if weight.is_persistent and _can_be_kept(weight) and not is_its_shard(weight)]
-    return Plan(blocks, resident, max(room, 0), max(budget - transient_numel(resident), 0), small, claim, tight)
+    return Plan(blocks, resident, max(room, 0), max(slack, 0), small, claim, tight)
+
+
+def to_keep_all(weights: Sequence[Weight]) -> int:
+    """With room for the small trained weights to travel together after a step."""
+    small = [weight for weight in weights if weight.optimizer and weight.nbytes < transfer.OWN_TRANSFER]
+    return sum(weight.numel for weight in weights) + sum(weight.shard_numel * weight.group.size() for weight in small)
 
 
 def bring(weights: Sequence[Weight], what: str, slack: int) -> dict[int, Tensor]:

@@ -42,7 +42,7 @@ def _linear(function: Callable[..., Tensor], x: Tensor, param: Tensor, bias: Ten
         or (_AUTOCAST() and _is_cast(param))
     ):
         return function(x, param) if bias is None else function(x, param, bias)
-    if block.is_resident or not torch.is_grad_enabled() or saved.is_by_reference(param):
+    if (block.is_resident and saved.keeps_views()) or not torch.is_grad_enabled() or saved.is_by_reference(param):
         return _LINEAR(x, param) if bias is None else _product(x, param, bias)
     with saved.watching([weight], functools.partial(engine.runner.read_in_backward, block)), saved.by_reference():
         return _product(x, param, bias)

@@ -26,13 +26,14 @@ class Renewal:
         self._copies |= {w: w.kept for w in plan.persistent if cache.current(w) is not None and w.kept}
         bundled = sum(rows.numel() for rows in self._rows.values() if rows.nbytes < transfer.OWN_TRANSFER)
         if len(self._rows) < len(self._moved) or bundled > plan.slack:
-            self.give_up()
-        self.digest = digest([weight.id for weight in self._copies])
+            self._copies, self._moved, self._rows = {}, [], {}  # The next forward gathers what is resident.
+        self.digest = digest([[weight.id for weight in part] for part in (self._copies, self._persistent)])
         self._is_done = False
 
     def give_up(self) -> None:
-        """The next forward gathers what is resident."""
-        self._copies, self._moved, self._rows = {}, [], {}
+        """Leave the persistent weights to DeepSpeed, and the resident ones to the next forward."""
+        cache.drop(self._persistent)
+        self._copies, self._moved, self._rows, self._persistent = {}, [], {}, []
 
     def run(self) -> None:
         """After the update, on all ranks."""

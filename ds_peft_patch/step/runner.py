@@ -25,6 +25,7 @@ class Frame(ExitStack):
         super().__init__()
         self.runner, self.block = runner, block
         self.weights: set[Weight] = set()  # those that it holds
+        self.by_reference = not (block.is_resident and saved.keeps_views())  # how autograd must save them
 
 
 class Runner(ABC):
@@ -35,14 +36,15 @@ class Runner(ABC):
 
     def run(self, block: Block, forward: Callable[[], object]) -> object:
         with Frame(self, block) as frame:
-            if not block.is_resident:
+            if frame.by_reference:
                 frame.enter_context(saved.by_reference())
             thread.frames.append(frame)
             frame.callback(thread.frames.pop)
-            if self.is_holding(block):
+            if (is_whole := self.is_holding(block)) and not frame.by_reference:
                 return forward()
             if block.weights:
-                self.hold(frame, block.weights, block if block.channel and not is_background_thread() else None)
+                fetches = block.channel and not is_whole and not is_background_thread()
+                self.hold(frame, block.weights, block if fetches else None)
             output = forward()
             return _outliving(output, frame.weights) if frame.weights else output
 
@@ -51,7 +53,7 @@ class Runner(ABC):
         served = self.fetcher.get(fetched_as) if fetched_as else {}
         frame.enter_context(gather.held(weights, frame.block.what, Hold.COMPUTE, served))
         frame.weights.update(weights)
-        if torch.is_grad_enabled() and not frame.block.is_resident:
+        if torch.is_grad_enabled() and frame.by_reference:
             read = functools.partial(self.read_in_backward, fetched_as) if fetched_as else saved.read_alone
             frame.enter_context(saved.watching(weights, read))
 

@@ -218,6 +218,12 @@ def by_reference() -> AbstractContextManager[None]:
     return torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack)
 
 
+def keeps_views() -> bool:
+    """Whether a view of a weight that stays whole costs nothing to save. A user's hooks might copy it to the host."""
+    hooks = _hooks_in_force()
+    return hooks is None or getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
 def is_by_reference(weight: Tensor) -> bool:
     return _are_ours(_hooks_in_force()) and torch._C._storage_address(weight) in thread.watched
 

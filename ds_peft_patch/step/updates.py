@@ -179,7 +179,10 @@ class Updates:
 
 def updates_of(optimizer: Optimizer) -> Updates:
     if "_zero_patch_updates" not in vars(optimizer):  # It is from before the core started.
-        optimizer._zero_patch_updates = Updates(optimizer, optimizer.optimizer)
+        updates = optimizer._zero_patch_updates = Updates(optimizer, optimizer.optimizer)
+        for group, params in enumerate(optimizer.fp16_groups):
+            updates.members[optimizer.sub_group_to_group_id[group]] += params
+        updates.note_members()
     return optimizer._zero_patch_updates
 
 

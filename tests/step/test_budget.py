@@ -66,6 +66,7 @@ def test_only_what_does_not_fit_moves(job, named):
     job.train_plain(plain, loss, 4)
     with Held(model) as held:
         job.train(engine := job.engine(model), loss, 4)
+        loss(engine, 0, 0)
     job.same_weights(model, plain)
     kept = sum(param.ds_numel for param in model.parameters() if param._zero_patch.kept)
     assert limit / 2 < kept < held.peak <= limit

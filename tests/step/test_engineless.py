@@ -66,6 +66,7 @@ def test_gradients_to_inputs_of_a_plain_module(job):
 @pytest.mark.zero3(world_size=2, timeout=40)
 @pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": True}, {"use_reentrant": False}])
 def test_backward_gathers_again_instead_of_holding_weights(job, checkpointing):
+    job.configure(zero={"stage3_max_reuse_distance": 0})
     plain, model = (model.requires_grad_(False).train() for model in job.pair())
     if checkpointing:
         model.gradient_checkpointing_enable(checkpointing)
@@ -107,6 +108,7 @@ def test_one_block_is_gathered_at_a_time(job):
 
 @pytest.mark.zero3(world_size=2)
 def test_two_blocks_at_most_and_each_moves_once_in_each_direction(job, monkeypatch):
+    job.configure(zero={"stage3_max_reuse_distance": 0})
     monkeypatch.setattr(pieces, "SMALLEST", 4000)
     plain, model = (model.requires_grad_(False) for model in job.pair(num_hidden_layers=5, vocab_size=999))
     block, x = [param.ds_id for param in model.model.layers[2].parameters()], tiny.noise(1, 5, 32).requires_grad_()
@@ -124,6 +126,7 @@ def test_two_blocks_at_most_and_each_moves_once_in_each_direction(job, monkeypat
     "rows", [pytest.param(r, marks=pytest.mark.zero3(world_size=w)) for r, w in [(64, 2), (59, 3), (2, 3)]]
 )
 def test_large_linear_layer_is_gathered_in_pieces(job, rows, monkeypatch):
+    job.configure(zero={"stage3_max_reuse_distance": 0})
     monkeypatch.setattr(pieces, "SMALLEST", 40)
     results = []
     for model in job.module_pair(lambda: nn.Linear(13, rows).requires_grad_(False)):
