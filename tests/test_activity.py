@@ -21,7 +21,10 @@ def test_one_line_at_the_start_and_one_at_the_end(job, level, monkeypatch):
         return model(**tiny.qwen2_vl_batch("i" * (rank == step), step, rank), use_cache=False).loss
 
     monkeypatch.setenv("DS_PEFT_PATCH_LOG", level)
-    lines, model = output(job, monkeypatch), tiny.lora(job.pair(tiny.qwen2_vl)[1])
+    lines, model = (
+        output(job, monkeypatch),
+        tiny.lora(job.configure(zero={"stage3_max_reuse_distance": 0}).pair(tiny.qwen2_vl)[1]),
+    )
     job.train(job.engine(model), loss, steps=2)
     model.save_pretrained(job.folder / "adapter")
     model.merge_adapter()

@@ -114,6 +114,12 @@ class Engine:
             weights = [weight for weight in weights_in(module) if weight.engine is self]
             self.gradients.drop(weights, drop, to_none=to_none)
 
+    def end_batch(self) -> None:
+        """From now on `p.grad` is None, and `zero_grad` leaves what has been accumulated."""
+        self.unanswered = ""
+        if self.gradients:
+            self.gradients.accumulation.in_batch = False
+
     def gradient_store(self) -> Accumulation | None:
         return self.gradients.accumulation if self.gradients else None
 

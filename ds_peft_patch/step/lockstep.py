@@ -34,8 +34,7 @@ def start_if_wanted(engine: Engine, deepspeed: DeepSpeedEngine) -> None:
 
 
 def start_until_step(engine: Engine) -> None:
-    """At a forward that only some ranks make with grad. The others may be keeping them company, or evaluating alone
-    before they make the same forward. Only lockstep is right for both."""
+    """Where all ranks have found that they may diverge, though the user has turned lockstep off."""
     if LOCKSTEP.on and (deepspeed := engine.deepspeed()):
         _start(engine, deepspeed, weights_in(engine.root))
         engine.lockstep_ends = engine.lockstep is not None

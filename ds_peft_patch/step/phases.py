@@ -10,7 +10,10 @@ and `accessors` the calls by which a script reads, sets or drops gradients.
 
 from __future__ import annotations
 
+import itertools
+import sys
 import threading
+import traceback
 from contextlib import ExitStack
 from typing import Any
 
@@ -165,6 +168,8 @@ def _backward(call: Call[T], deepspeed: DeepSpeedEngine, /, loss: Tensor) -> T:
         engine.end_uses()
         if GRADIENTS.on and not engine.gradients:
             engine.unanswered = gradients.obstacle(deepspeed)
+        if _is_called_by_accelerate():
+            engine.end_batch()
     return result
 
 
@@ -212,6 +217,9 @@ def _divide_by_batches(call: Call[Tensor], deepspeed: DeepSpeedEngine, /, grad: 
 def _before_module_backward(call: Call[None], sub_module: nn.Module) -> None:
     """DeepSpeed gathers and frees a module's weights in only one backward for each forward."""
     hooks.allow_another_backward(sub_module)
+    # On a GPU, a graph that is made in autograd's own thread may later run in another order on each rank.
+    if Models.current.second_order and (engine := engine_of(sub_module)) and not engine.lockstep:
+        lockstep.start_until_step(engine)
     call()
 
 
@@ -233,9 +241,7 @@ def _finish_backward(call: Call[T], optimizer: Optimizer, /) -> T:
 def _end_batch(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
     """Loops call `zero_grad` after it, and count on an accumulation's outliving that."""
     if engine := engine_behind(deepspeed):
-        engine.unanswered = ""
-        if engine.gradients:
-            engine.gradients.accumulation.in_batch = False
+        engine.end_batch()
     return call()
 
 
@@ -305,6 +311,12 @@ def _after_step(call: Call[None], optimizer: Optimizer, /) -> None:
         call()
 
 
+def _is_called_by_accelerate() -> bool:
+    """Its `backward` stands for the step too, though newer releases skip that in the middle of an accumulation."""
+    frames = itertools.islice(traceback.walk_stack(sys._getframe()), 8)
+    return any(frame.f_globals.get("__name__") == "accelerate.utils.deepspeed" for frame, _ in frames)
+
+
 def _become_trainer(engine: Engine) -> None:
     threads = Threads.current
     if threads.trainer != threading.get_ident() and (weight := first_weight(engine.root)):
@@ -341,6 +353,7 @@ def _meet_for_forward(engine: Engine, model: nn.Module) -> tuple[bool, bool]:
         failures.refuse_if_left_behind(engine)
     elif max(reply.amounts) > 1:
         failures.start_afresh(engine)
+    # Ranks with grad off may be keeping the others company, or evaluating alone before they make the same forward.
     if reply.agreed and len({amount % 2 for amount in reply.amounts}) > 1:
         lockstep.start_until_step(engine)
     return reply.agreed, all(amount % 2 for amount in reply.amounts)

@@ -119,6 +119,8 @@ class Reducer:
         optimizer = self._optimizer
         self.note_change(sorted(self._unpublished))
         self._keep_adding()
+        if stream := optimizer.reduce_and_partition_stream:  # The check for an overflow reads the shards on it.
+            stream.wait_stream(streams.accelerator().current_stream(stream.device))
         start, shards = 0, self.shards()
         for index, group in enumerate([] if optimizer.offload_optimizer else optimizer.fp16_groups):
             if not self.is_flat:

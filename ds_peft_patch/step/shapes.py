@@ -74,8 +74,8 @@ class WholeOptimizer:
 
     def give_up(self, cause: str) -> None:
         warn_once(
-            f"{type(self._optimizer.optimizer).__name__} updates a weight by its shape or its norm, but gets flat "
-            f"slices of many weights, so the result differs from that without ZeRO-3. It cannot have them whole, "
+            f"{type(self._optimizer.optimizer).__name__} seems to update a weight by its shape or norm, but gets "
+            f"flat slices of many weights, so the result differs from that without ZeRO-3. It cannot have them whole, "
             f"as {cause}."
         )
 
@@ -119,6 +119,7 @@ def _trial(inner: torch.optim.Optimizer, group: State, noise: Tensor, shapes: Se
     options = {key: value for key, value in inner.defaults.items() if key in accepted}
     settings = group | {"params": params} | ({} if group.get("lr") is None else {"lr": 0.1})
     trial = type(inner)([settings], **options)
+    getattr(trial, "train", bool)()  # Schedule-free optimizers insist on it.
     for row in noise[1:]:
         for param, grad in zip(params, cut(row), strict=True):
             param.grad = grad

@@ -47,7 +47,7 @@ def video_llava_block():
 @pytest.mark.parametrize("name", ["llama", "easyanimate", "qwen2_vl", "video_llava"])
 def test_entry_makes_its_block_one_gather(job, name, monkeypatch):
     block, args, kwargs = globals()[f"{name}_block"]()
-    _, model = job.module_pair(lambda: block)
+    _, model = job.configure(zero={"stage3_max_reuse_distance": 0}).module_pair(lambda: block)
     assert gathers_in(lambda: model(*args, **kwargs)) == 1
     monkeypatch.delitem(registry._architectures, name)
     assert gathers_in(lambda: model(*args, **kwargs)) > 1

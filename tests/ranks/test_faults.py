@@ -106,7 +106,7 @@ def test_frozen_rank_is_noticed_by_the_timeout(job, frozen):
 @pytest.mark.parametrize(("ranks", "victim"), [(2, 0), (3, 2)])
 def test_rank_killed_midway(job, operation, ranks, victim):
     def run():
-        _, model, _ = job.trained()
+        _, model, _ = job.configure(zero={"stage3_max_reuse_distance": 0}).trained()
         model.save_pretrained(job.folder / "adapter")
         (job.folder / f"before{job.rank}").write_bytes((job.folder / "adapter/adapter_model.safetensors").read_bytes())
         dist.barrier()

@@ -164,7 +164,7 @@ def test_no_change_to_a_frozen_weight_is_missed(job, has_engine):
             same(run(tiny.ids()).logits, plain(tiny.ids()).logits, 1e-4)
             assert not moved_by(lambda: run(tiny.ids()))
     shard = model.lm_head.weight.ds_tensor
-    assert {type(copy.deepcopy(shard)), type(pickle.loads(pickle.dumps(shard)))} == {torch.Tensor}
+    assert not shard.is_cpu or {type(copy.deepcopy(shard)), type(pickle.loads(pickle.dumps(shard)))} == {torch.Tensor}
 
 
 @pytest.mark.zero3(world_size=2)

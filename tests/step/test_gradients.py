@@ -3,11 +3,13 @@
 import warnings
 from unittest import mock
 
+import accelerate
 import deepspeed
 import pytest
 import tiny
 import torch
 import torch.distributed as dist
+from accelerate.utils import DeepSpeedEngineWrapper
 from deepspeed.utils import safe_get_full_grad, safe_set_full_grad
 from harness import same, transfers, weights
 from loops import ADAMW, SETTINGS, both, compare, loops, squares
@@ -245,4 +247,18 @@ def test_accumulation_outlives_turning_the_plugin_off_and_on(job):
             with ds_peft_patch.disabled() if index in (1, 5) else torch.enable_grad():
                 loop.backward()
                 loop.step()
+    compare(plain, ours)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_accumulation_under_accelerate_outlives_zero_grad(job):
+    plain, ours = loops(job.configure(gradient_accumulation_steps=2))
+    wrapper = DeepSpeedEngineWrapper(ours.run)
+    for _ in range(4):
+        plain.backward()
+        options = {} if tiny.older(accelerate, "1.8") else {"sync_gradients": ours.at_boundary}
+        wrapper.backward(squares(ours.run, *ours.batches(0)), **options)
+        ours.model.zero_grad()
+        plain.step()
+        ours.count += 1
     compare(plain, ours)

@@ -116,7 +116,9 @@ def test_only_an_optimizer_that_looks_at_shapes_warns_when_the_weights_are_large
         warnings.simplefilter("always")
         both(job, lambda loop: loop.backward(), optimizer=functools.partial(Lars, by_norm=False))
     assert not [warning for warning in caught if warning.category is ds_peft_patch.PatchWarning]
-    with pytest.warns(ds_peft_patch.PatchWarning, match="Adafactor updates a weight by its shape.*exceed stage3_max"):
+    with pytest.warns(
+        ds_peft_patch.PatchWarning, match="Adafactor seems to update a weight by its shape.*exceed stage3_max"
+    ):
         loops(job, optimizer=ADAFACTOR)
 
 
