@@ -61,6 +61,8 @@ def test_only_what_does_not_fit_moves(job, named):
     if named:
         plain, model = map(tiny.lora, job.pair(num_hidden_layers=LAYERS))
     else:
+        with deepspeed.zero.Init(config_dict_or_path=job.config):  # From here on, F.linear saves no view of a weight.
+            pass
         plain, model = job.module_pair(lambda: mlp(*[60] * 20, 1))
         loss = lambda each, step, rank: each(tiny.noise(2, 60, seed=5 * step + rank)).mean()  # noqa: E731
     job.train_plain(plain, loss, 4)
