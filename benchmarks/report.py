@@ -88,7 +88,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
             "recipe": race["ways"]["stock"],
         }
         for race in results["steps"]
-        if race["share"] in (None, 1)
+        if race["share"] in (None, 1.25)
     ]
     rows = [*steps, *(row for row in results["rows"] if row["floor"])][::-1]
     drawing = Figure(figsize=(8, 0.55 * len(rows) + 1.2), layout="constrained")

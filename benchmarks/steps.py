@@ -174,7 +174,7 @@ def lora(bench: Bench) -> Iterator[Race]:
 
 def fits(bench: Bench) -> Iterator[Race]:
     """ZeRO-2 and DDP hold the whole model whatever the budget."""
-    for share in (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1):
+    for share in (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1, 5 / 4):
         workload = Workload(bench, share=share)
         runners = {"plugin": Runner(workload.zero3, with_plugin=True), "stock": Runner(workload.zero3)}
         peers = {"FSDP2": workload.fsdp2, "ZeRO-2": workload.zero2, "DDP": workload.ddp}

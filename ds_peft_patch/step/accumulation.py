@@ -87,7 +87,8 @@ class Accumulation:
 
     def note_write(self, gradient: Gradient) -> None:
         if self._is_current(gradient):
-            self._drops.pop(gradient.weight.id, None) if gradient.zeroed else None
+            if gradient.zeroed:
+                self._drops.pop(gradient.weight.id, None)
             self._changed([gradient.weight.id])
         gradient.zeroed = False
 
@@ -104,12 +105,10 @@ class Accumulation:
 
     def edits(self) -> list[object]:
         """Those that have yet to reach the shards."""
+        if self.is_spent:
+            return []
         scaled = [(key, each.multiplier, each.zeroed) for key, each in sorted(self._current.items())]
-        return (
-            []
-            if self.is_spent
-            else [*(edit for edit in scaled if edit[1:] != (1, False)), *sorted(self._drops.items())]
-        )
+        return [*(edit for edit in scaled if edit[1:] != (1, False)), *sorted(self._drops.items())]
 
     def note(self, assigned: Weight | None) -> list[object]:
         """What the other ranks need to know of this one's edits, and of the gradients that its script still holds."""
@@ -186,9 +185,8 @@ class Accumulation:
 
     def _is_leaving(self, weight_id: int) -> bool:
         """Whether the next round replaces this weight's gradient."""
-        return self.is_spent or (
-            weight_id in self._drops and not getattr(self._current.get(weight_id), "zeroed", False)
-        )
+        zeroed = weight_id in self._current and self._current[weight_id].zeroed
+        return self.is_spent or (weight_id in self._drops and not zeroed)
 
     def _gradient(self, weight: Weight) -> Gradient:
         if weight.id not in self._current:

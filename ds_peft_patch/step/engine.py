@@ -86,6 +86,11 @@ class Engine:
         if GRADIENTS.on and deepspeed and self.trains and not self.gradients and not gradients.obstacle(deepspeed):
             self.gradients = Gradients(deepspeed.optimizer, updates_of(deepspeed.optimizer).may_join)
 
+    def hand_back_gradients(self) -> None:
+        if self.gradients:
+            self.gradients.close()
+            self.gradients = None
+
     @property
     def has_gradients(self) -> bool:
         """Whether a backward has brought some since the last `engine.step()`."""
@@ -94,7 +99,9 @@ class Engine:
     def take_gradient(self, weight: Weight) -> None:
         """From `weight.param.grad`, where autograd has just put it."""
         if self.gradients and self.gradients.takes(weight):
-            self.gradients.add(weight, arrival.pop_gradient(weight), Models.current.driver)
+            grad = arrival.pop_gradient(weight)
+            if weight.numel:
+                self.gradients.add(weight, grad, Models.current.driver)
 
     def show_gradient(self, weight: Weight) -> Tensor | None:
         self._warn_if_unanswered()
@@ -201,6 +208,8 @@ class Engine:
         self.runner.uninstall()
         mine = [module for module in modules if engine_of(module) is self]
         weights = weights_among(param for module in mine for param in module._parameters.values())
+        if self.gradients and any(weight.id in self.gradients.reducer.trained for weight in weights):
+            self.hand_back_gradients()  # The program may go on stepping this engine.
         for weight in weights:
             arrival.unhook(weight)
             weight.detach()

@@ -103,7 +103,8 @@ def _take_in(optimizer: Optimizer, gradients: Gradients, joining: Collection[Wei
     gradients.reducer.lay_out()
     with torch.no_grad():
         for key, shard in gradients.reducer.shards().items():
-            shard.copy_(shards[key]) if key in shards else None
+            if key in shards:
+                shard.copy_(shards[key])
         for group in range(len(updates.groups)):
             _restore(optimizer, group, before)
 

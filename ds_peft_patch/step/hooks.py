@@ -104,10 +104,10 @@ def fetch_with(module: nn.Module, weights: Sequence[Weight]) -> None:
 
 
 @contextmanager
-def gathering_on_access(model: nn.Module, parts: Sequence[nn.Module] | None) -> Iterator[None]:
+def gathering_on_access(model: nn.Module, parts: Sequence[nn.Module]) -> Iterator[None]:
     """DeepSpeed gathers what a parent reads from a child only under a flag, which a direct call leaves unset.
 
-    `parts` are the modules that need it, if not all do.
+    `parts` are the modules that need it. If it is empty, all do.
     """
     unset = not getattr(model._parameters, "_in_forward", True)
     tables = [part._parameters for part in parts or modules_under([model])] if unset else []

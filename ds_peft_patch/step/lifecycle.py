@@ -230,9 +230,7 @@ def following() -> Iterator[None]:
                 weight.accept_gradients()
                 arrival.unhook(weight)
             for engine in all_engines():
-                if engine.gradients:
-                    engine.gradients.close()
-                    engine.gradients = None
+                engine.hand_back_gradients()
 
 
 @ENGINELESS_FORWARD.installs("deepspeed")
@@ -295,8 +293,6 @@ def _replacing_engine(model: nn.Module) -> Iterator[None]:
     for weight in taken:
         convert.forget_optimizer_slot(weight)
     for optimizer in set(taken.values()):
-        if engine := engine_behind(optimizer):
-            engine.gradients = None
         for hook in optimizer._grad_acc_hooks:
             hook.remove()
 

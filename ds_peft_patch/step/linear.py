@@ -35,12 +35,8 @@ def _linear(function: Callable[..., Tensor], x: Tensor, param: Tensor, bias: Ten
     """The choice depends on the weight and not on who calls: a recomputation must save what the forward saved."""
     weight = None if torch.compiler.is_compiling() else param.__dict__.get("_zero_patch")
     engine = weight.engine if weight and weight.param is param and weight.is_whole else None
-    if (
-        not weight
-        or not engine
-        or not (block := engine.runner.block_of.get(weight))
-        or (_AUTOCAST() and _is_cast(param))
-    ):
+    block = engine.runner.block_of.get(weight) if engine else None
+    if not weight or not engine or not block or (_AUTOCAST() and _is_cast(param)):
         return function(x, param) if bias is None else function(x, param, bias)
     if (block.is_resident and saved.keeps_views()) or not torch.is_grad_enabled() or saved.is_by_reference(param):
         return _LINEAR(x, param) if bias is None else _product(x, param, bias)

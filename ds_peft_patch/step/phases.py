@@ -89,9 +89,7 @@ def _forward(method: Method, model: nn.Module, args: tuple[Any, ...], kwargs: di
         if not recomputes:
             stack.enter_context(failures.in_forward(engine))
             stack.enter_context(engine.runner.forward(all_train))
-        stack.enter_context(
-            hooks.gathering_on_access(model, engine.runner.accessed if engine.runner.in_force else None)
-        )
+        stack.enter_context(hooks.gathering_on_access(model, engine.runner.accessed))
         return method(model, *args, **kwargs)
 
 

@@ -50,8 +50,11 @@ class WholeOptimizer:
         inner.param_groups[number]["params"] = list(tensors.values())
         try:
             scaler = getattr(self._optimizer, "torch_autocast_gradscaler", None)
-            if tensors:
-                (scaler.step(inner), scaler.update()) if scaler else inner.step()
+            if tensors and scaler:
+                scaler.step(inner)
+                scaler.update()
+            elif tensors:
+                inner.step()
             for weight, shard in zip(weights, master.detach().split(widths), strict=True):
                 if weight in tensors:
                     start, stop = weight.span

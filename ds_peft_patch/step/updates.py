@@ -60,7 +60,7 @@ class Updates:
     def may_join(self, weight: Weight) -> bool:
         """Whether the optimizer will take in this weight, which DeepSpeed has left out. If not, it warns."""
         optimizer = self._optimizer
-        if id(weight.param) not in self._numbers or not REQUIRES_GRAD.on:
+        if id(weight.param) not in self._numbers or not REQUIRES_GRAD.on or not weight.numel:
             return False
         alike = weight.is_plain and weight.twins is None and weight.dtype == self.groups[0][0].dtype
         on_nvme = optimizer.swap_optimizer or optimizer.params_in_nvme_and_cpu

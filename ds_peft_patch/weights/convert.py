@@ -68,8 +68,9 @@ def _load(
 
 def follow_device(weight: Weight) -> None:
     """After the placeholder has moved: the shard leaves the accelerator with it, and comes back with it."""
-    if weight.device.type == "cpu" != weight.rank_device.type:
+    if weight.kept and weight.kept.value.device != weight.device:
         weight.kept = None
+    if weight.device.type == "cpu" != weight.rank_device.type:
         if not weight.parked_from and weight.is_plain and not weight.engine and not weight.optimizer:
             weight.parked_from, weight.param.ds_tensor.data = weight.padded_shard.device, weight.padded_shard.cpu()
     elif weight.parked_from:

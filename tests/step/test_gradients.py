@@ -262,3 +262,13 @@ def test_accumulation_under_accelerate_outlives_zero_grad(job):
         plain.step()
         ours.count += 1
     compare(plain, ours)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_engine_trains_on_after_another_has_been_made_for_evaluation(job):
+    def batch(loop):
+        if loop.count == 1 and not loop.is_plain:
+            deepspeed.initialize(model=loop.model, config=job.config)
+        loop.backward()
+
+    both(job, batch)
