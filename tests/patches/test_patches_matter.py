@@ -20,7 +20,7 @@ from step import (
     test_gradients,
     test_launchers,
     test_lockstep,
-    test_optimizers,
+    test_updates,
 )
 from weights import test_gathered, test_loading
 from weights.tensor import test_autograd, test_reads, test_writes
@@ -55,8 +55,8 @@ WITNESSES = {
         "starting backward|scalar tensor|does not require grad",
     ),
     "block_fetch": Witness(test_budget.test_only_the_adapter_moves_when_the_model_fits, [0], "assert moved =="),
-    "requires_grad": Witness(test_optimizers.test_weight_that_no_rank_has_used_is_left_alone, [], "off by"),
-    "optimizer_shapes": Witness(test_optimizers.test_optimizer_that_looks_at_shapes_gets_whole_weights, [{}], "off by"),
+    "requires_grad": Witness(test_updates.test_weight_that_no_rank_has_used_is_left_alone, [], "off by"),
+    "optimizer_shapes": Witness(test_updates.test_optimizer_that_looks_at_shapes_gets_whole_weights, [{}], "off by"),
     "gradients": Witness(test_gradients.test_zero_grad_drops_only_what_no_step_has_followed, [{}], "off by"),
     "list_arguments": Witness(
         test_changes.test_module_writes_into_a_list_that_it_is_given, [], r"assert \(1, \[0\]\) =="
