@@ -108,7 +108,7 @@ def test_core_starts_whole_or_not_at_all(job):
     ds_peft_patch.disable()
     engine, optimizer = deepspeed.DeepSpeedEngine, deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3
     originals = engine.forward, optimizer.step, torch.nn.Module._apply
-    del optimizer._release_sub_group
+    del optimizer._optimizer_step
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         ds_peft_patch.enable()

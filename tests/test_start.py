@@ -191,11 +191,11 @@ def test_each_method_of_deepspeed_is_wrapped_once(job):
 @pytest.mark.cpu("the stand-in has no profiler")
 @pytest.mark.zero3(world_size=2)
 def test_profiler_shows_the_phases_in_order(job):
-    *_, engine = job.trained()
+    *_, engine = job.configure(zero={"stage3_max_reuse_distance": 0}).trained()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         job.train(engine, steps=1)
     events = sorted(profile.events(), key=lambda event: event.time_range.start)
     names = [event.name.partition("::")[2] for event in events if event.name.startswith("ds_peft_patch::")]
-    phases = ["forward", "backward", "finish_backward", "step", "release_all", "gather_persistent"]
+    phases = ["forward", "backward", "finish_backward", "step", "release_all", "renew"]
     assert [name for name in dict.fromkeys(names) if name in phases] == phases
     assert {"meet", "gather_block", "await_block"} <= set(names)

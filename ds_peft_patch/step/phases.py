@@ -193,7 +193,7 @@ def _run_autograd(call: Call[T]) -> T:
 
 
 @CORE.wraps(f"{ENGINE}._backward_prologue", optional=True)
-def _begin_backward(call: Call[None], deepspeed: DeepSpeedEngine, /) -> None:
+def _begin_backward(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T | None:
     """From 0.18.3 a plain `loss.backward()` runs the engine too, and nothing tells it if that fails."""
     if not (engine := engine_behind(deepspeed)):
         return call()
@@ -201,8 +201,9 @@ def _begin_backward(call: Call[None], deepspeed: DeepSpeedEngine, /) -> None:
         return None
     if engine.gradients and Models.current.driver and not engine.drives:
         deepspeed._manual_backward_expected = True  # It would insist on a loss with its own scale.
-    call()
-    return failures.expect_end_of_backward(engine)
+    result = call()  # Before 0.18.3, this is the loss.
+    failures.expect_end_of_backward(engine)
+    return result
 
 
 @GRADIENTS.wraps(f"{ENGINE}._backward_prologue_per_tensor", optional=True)
