@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter, itemgetter
@@ -23,7 +24,6 @@ from ds_peft_patch.wrapping import T
 
 OWN_TRANSFER = 1 << 20  # bytes from which a weight is gathered straight into its own buffer
 BUNDLE = 1 << 23  # bytes of smaller weights that share one transfer
-_OWN_USES = 2  # of a storage that only its buffer uses: by that tensor, and by the storage's Python object
 
 Servable = Weight | RetainedShard
 _Bundle = list[tuple[Servable, Tensor]]  # weights that travel in one buffer, each with its padded shard
@@ -59,7 +59,17 @@ def retain_all() -> None:
 
 
 def is_unshared(tensor: Tensor) -> bool:
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) == _OWN_USES
+    return _uses(tensor) == _own_uses()
+
+
+def _uses(tensor: Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+@functools.cache
+def _own_uses() -> int:
+    """Newer releases of torch count the storage's Python object too."""
+    return _uses(torch.empty_strided((1,), (1,), device="cpu"))
 
 
 class Buffers:

@@ -81,7 +81,7 @@ def test_memory_is_given_back(job):
     plain, model = map(tiny.lora, job.pair())
     engine, accelerator = job.engine(model), deepspeed.get_accelerator()
     ways = [engine.empty_partition_cache, accelerator.empty_cache, torch.cuda.empty_cache]
-    if not tiny.OLD_STACK:  # Its offload_states wants FusedAdam.
+    if not tiny.older(deepspeed, "0.19"):  # Before that, offload_states wants FusedAdam.
         ways.append(lambda: engine.offload_states(include=[], pin_memory=False))
     with Held(model) as held:
         for give_back in [*ways, engine.destroy]:
