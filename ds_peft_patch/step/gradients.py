@@ -128,16 +128,13 @@ class Gradients:
         return self.accumulation.show(weight)
 
     def drop(self, weights: Sequence[Weight], drop: Drop, *, to_none: bool = True) -> None:
-        for weight in weights if self._waiting else ():
-            if self._waiting.pop(weight.id, None) is not None:
-                self._elements -= weight.numel
+        self._unqueue(weights)
         self.accumulation.drop(weights, drop, to_none=to_none)
 
     def assign(self, weight: Weight, value: Tensor) -> None:
         """`p.grad = value`. Where the ranks' values differ, as those of `torch.autograd.grad` do, it is their mean."""
         what, channel = "assigning to a partitioned weight's grad", self.channel
-        if self._waiting.pop(weight.id, None) is not None:
-            self._elements -= weight.numel
+        self._unqueue([weight])
         if not self._round(what, ("assign", weight.id), optional=True, assigned=weight):
             return warn_at_line(f"only some ranks are {what}, so that is dropped. Make it on every rank.")
         factor = self.accumulation.scale / channel.size
@@ -151,6 +148,11 @@ class Gradients:
             shard[: stop - start].add_(mean[start:stop].to(shard.device))
             self.reducer.note_change([weight.id])
         return None
+
+    def _unqueue(self, weights: Iterable[Weight]) -> None:
+        for weight in weights:
+            if self._waiting.pop(weight.id, None) is not None:
+                self._elements -= weight.numel
 
     def _flush_bucket(self) -> None:
         if not getattr(self._optimizer, "_coalesce_grad_reduction", False):

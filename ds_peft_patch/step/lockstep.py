@@ -42,10 +42,8 @@ def start_until_step(engine: Engine) -> None:
 
 def _start(engine: Engine, deepspeed: DeepSpeedEngine, weights: list[Weight]) -> str:
     """Returns what stands in its way, or ""."""
-    if (
-        not (obstacle := _obstacle(engine, deepspeed, weights))
-        and (channel := transfer.channel_of(weights[0])).transport
-    ):
+    obstacle, channel = _obstacle(engine, deepspeed, weights), transfer.channel_of(weights[0])
+    if not obstacle and channel.transport:
         engine.lockstep = channel
         channel.in_lockstep += 1
     return obstacle
