@@ -89,9 +89,7 @@ def race(job: steps.Race, repeats: int, tolerance: float) -> dict[str, Any]:
     started.clear()
     for engine in all_engines():  # DeepSpeed never lets go of one, and it would keep its claim on the budget.
         engine.offload.destroy()
-    floor = job.floor and job.floor()
-    seconds = floor and statistics.median(measure.seconds(floor) for _ in turns)
-    return {"job": job.name, "share": job.share, "ways": ways, "floor": seconds}
+    return {"job": job.name, "share": job.share, "ways": ways}
 
 
 def _spread(times: list[float]) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from safetensors.torch import load_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import ds_peft_patch
+from benchmarks.floor import start_gather
 from benchmarks.measure import compute_device
 from benchmarks.sizes import SIZES
 from ds_peft_patch.weights.finding import weights_among
@@ -58,14 +59,14 @@ class Bench:
             "zero_optimization": {"stage": 3, **zero},
         }
 
-    def llama(self, layers: int | None = None, partitioned: bool = True) -> Any:
+    def llama(self, layers: int | None = None, partitioned: bool = True, **zero: Any) -> Any:
         vocabulary, hidden, mlp, depth, _ = SIZES[self.size]
         sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": mlp}
         config = LlamaConfig(
             **sizes, num_hidden_layers=layers or depth, num_attention_heads=hidden // 64, use_cache=False
         )
         torch.manual_seed(0)
-        with deepspeed.zero.Init(config_dict_or_path=self.config(), enabled=partitioned):
+        with deepspeed.zero.Init(config_dict_or_path=self.config(**zero), enabled=partitioned):
             return LlamaForCausalLM(config).to(compute_device(), self.dtype).requires_grad_(False).eval()
 
     def lora_engine(self) -> tuple[Any, Any]:
@@ -80,18 +81,15 @@ class Bench:
         return torch.randint(SIZES[self.size].vocabulary, (1, length), generator=generator).to(compute_device())
 
     def bare_gather(self, elements: int, times: int = 1) -> Callable[[], None]:
-        """By the faster way for the backend, into a buffer that exists already."""
+        """Into a buffer that exists already."""
         rows = torch.zeros(
             dist.get_world_size(), -(-elements // dist.get_world_size()), dtype=self.dtype, device=compute_device()
         )
 
         def run() -> None:
             for _ in range(times):
-                if rows.is_cpu:
-                    for work in [dist.broadcast(row, rank, async_op=True) for rank, row in enumerate(rows)]:
-                        work.wait()
-                else:
-                    dist.group.WORLD._allgather_base(rows.view(-1), rows[dist.get_rank()]).wait()
+                for work in start_gather(rows):
+                    work.wait()
 
         return run
 
@@ -175,8 +173,9 @@ def _merges(model: Any, gather_adapter: Callable[[], None]) -> Iterator[Job]:
 
 
 def frozen(bench: Bench) -> Iterator[Job]:
-    model, ids = bench.llama(), bench.ids(128)
-    engine = deepspeed.initialize(model=copy.deepcopy(model), config=bench.config())[0]
+    """No weight is kept between passes, as when the budget has gone to the model that trains."""
+    model, ids = bench.llama(stage3_max_reuse_distance=0), bench.ids(128)
+    engine = deepspeed.initialize(model=copy.deepcopy(model), config=bench.config(stage3_max_reuse_distance=0))[0]
     depth, small = len(model.model.layers), bench.llama(layers=1, partitioned=False)
     small.model.layers.extend([small.model.layers[0]] * (depth - 1))
     small.config.num_hidden_layers = depth

@@ -70,10 +70,9 @@ def steps_table(races: list[dict[str, Any]]) -> str:
             " / ".join(figure(ways[name][cost] / unit) for name in ("plugin", "stock"))
             for cost, unit in (("collectives", 1), ("bytes", 1e6), ("memory", 1e6))
         ]
-        floor = figure(race["floor"] * 1e3) if race["floor"] else ""
-        lines.append([race["job"], figure(ours["median"] * 1e3), *times, floor, figure(ours["exchanges"]), *pairs])
+        lines.append([race["job"], figure(ours["median"] * 1e3), *times, figure(ours["exchanges"]), *pairs])
     costs = ["exchanges", "collectives", "MB received", "extra MB"]
-    return markdown(["job", "plugin, ms", *peers, "floor, ms", *costs], lines)
+    return markdown(["job", "plugin, ms", *peers, *costs], lines)
 
 
 def chart(results: dict[str, Any], path: Path) -> None:

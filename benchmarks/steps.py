@@ -21,6 +21,7 @@ import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
 
+from benchmarks.floor import BareGathers
 from benchmarks.jobs import Bench
 from benchmarks.measure import compute_device
 from ds_peft_patch.wrapping import replaced
@@ -37,7 +38,6 @@ class Runner(NamedTuple):
 class Race(NamedTuple):
     name: str
     runners: dict[str, Runner]  # the plugin first
-    floor: Callable[[], Callable[[], object]] | None = None  # makes the bare arithmetic and transfers
     share: float | None = None  # of the model that fits into the budget, if the plot shows this race
 
 
@@ -103,16 +103,27 @@ class Workload:
             fully_shard(part, mesh=mesh)
         return self._plain_step(model)
 
-    def floor(self) -> Callable[[], object]:
+    def floor(self) -> Step:
+        """Of the blocks that the budget has room for, two are in use and on their way, and the others are kept."""
         blocks = _blocks(model := self.model())
-        transfers = self.bench.bare_gather(sum(param.numel() for param in blocks[0].parameters()), 2 * len(blocks))
-        step = self._plain_step(model)
-        return lambda: (transfers(), step())
+        moving = list(blocks)[max(int(self.share * len(blocks)) - 2, 0) :] if dist.get_world_size() > 1 else []
+        gathers = BareGathers(moving) if moving else None
+        step = self._plain_step(nn.parallel.DistributedDataParallel(model))
+
+        def with_gathers() -> Tensor:
+            loss = step()
+            if gathers:
+                gathers.land()
+            return loss
+
+        return with_gathers
 
     def race(self, name: str) -> Race:
         runners = {"plugin": Runner(self.zero3, with_plugin=True), "stock": Runner(self.zero3)}
         runners["leaf modules"] = Runner(functools.partial(self.zero3, leaves=True))
-        return Race(name, runners | {"FSDP2": Runner(self.fsdp2)}, None if self.default_settings else self.floor)
+        # With every weight trained, DDP moves twice the gradients that ZeRO-3 must, and is no floor.
+        floor = {"floor": Runner(self.floor)} if self.targets and not self.default_settings else {}
+        return Race(name, runners | {"FSDP2": Runner(self.fsdp2)} | floor)
 
     def _plain_step(self, model: nn.Module) -> Step:
         optimizer, inputs = _sgd(model), self.batch()

@@ -17,7 +17,7 @@ def test_toy_run(tmp_path):
     rows = {row["job"]: row for row in results["rows"]}
     assert rows["merge_adapter"]["plugin"]["bytes"] < rows["merge_adapter"]["recipe"]["bytes"]
     races = {race["job"]: race["ways"] for race in results["steps"]}
-    assert races["with lockstep off"].keys() == {"plugin", "stock", "leaf modules", "FSDP2"}
+    assert races["with lockstep off"].keys() == {"plugin", "stock", "leaf modules", "FSDP2", "floor"}
     assert races["100% fits"]["plugin"]["bytes"] < races["100% fits"]["stock"]["bytes"] / 2
     assert "ZeRO-2" in (tmp_path / "p.svg").read_text()
     assert (
