@@ -12,6 +12,7 @@ from typing import ClassVar
 
 from ds_peft_patch import versions
 from ds_peft_patch.activity import Activity
+from ds_peft_patch.checkpoints import engine  # noqa: F401
 from ds_peft_patch.patches import CORE
 from ds_peft_patch.patching import patcher
 from ds_peft_patch.ranks import collectives  # noqa: F401

@@ -25,6 +25,10 @@ class PeerError(ZeroPatchError):
     """Another rank has died, or has failed in its part of the operation."""
 
 
+class CheckpointError(ZeroPatchError):
+    """A checkpoint is incomplete, or is of another model or optimizer."""
+
+
 class PatchWarning(UserWarning):
     """A patch is not in force, or is running outside what was tested."""
 

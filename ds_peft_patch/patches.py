@@ -44,6 +44,7 @@ GATHER_CONTEXT = _core("gather_context")
 DTYPE_CAST = _core("dtype_cast", needs=(ENGINE_TRACKING,))
 TRUE_WEIGHTS = _core("true_weights", needs=(ENGINE_TRACKING,), needs_peers=True)
 LOAD_STATE_DICT = _core("load_state_dict", needs=(TRUE_WEIGHTS,))
+LOAD_CHECKPOINT = _core("load_checkpoint", needs=(ENGINE_TRACKING,), needs_peers=True)
 DEEPCOPY = _core("deepcopy")
 
 EMBEDDING_FORWARD = _integration("embedding_forward", {"torch": "embedding"})
@@ -65,6 +66,9 @@ FROM_PRETRAINED = _integration("from_pretrained", {_MODELS: "transformers.loadin
 LOAD_ADAPTER = _integration("load_adapter", {"transformers.integrations.peft": "transformers.loading"})
 TRAINER_EVALUATE = _integration("trainer_evaluate", {_TRAINER: "transformers.trainer"}, ENGINE_TRACKING)
 TRAINER_SAVE = _integration("trainer_save", {_TRAINER: "transformers.trainer"}, libraries=("peft",), needs_peers=True)
+# A run that began under ZeRO-3 may go on without it.
+_RESUMING = {_TRAINER: ".integrations.transformers.checkpoints"}
+TRAINER_CHECKPOINTS = Patch(patcher, "trainer_checkpoints", _RESUMING, standalone=True, on_all_ranks=True)
 DIFFUSERS_LOAD = _integration("diffusers_load", {_DIFFUSERS: "diffusers"}, LOAD_STATE_DICT)
 DIFFUSERS_EMA = _integration("diffusers_ema", {_DIFFUSERS: "diffusers"})
 

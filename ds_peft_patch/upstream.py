@@ -11,6 +11,9 @@ INIT = f"{ZERO}.partition_parameters.Init"
 INIT_BASE = f"{ZERO}.partition_parameters.InsertPostInitMethodToModuleSubClasses"
 GATHERED = f"{ZERO}.partition_parameters.GatheredParameters"
 
+CHECKPOINT_KEY = "ds_peft_patch"  # in the optimizer's file: what flat buffers cannot say. DeepSpeed ignores it
+ADAMS = frozenset(("Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam"))  # They all have the same state.
+
 # Their attributes differ between the supported releases, so no type checker can know them.
 DeepSpeedEngine: TypeAlias = Any
 Optimizer: TypeAlias = Any
@@ -23,3 +26,9 @@ PreTrainedModel: TypeAlias = Any
 Trainer: TypeAlias = Any
 TrainingArguments: TypeAlias = Any
 ModelMixin: TypeAlias = Any
+
+
+def is_one_of(optimizer: object, names: frozenset[str]) -> bool:
+    """Whether it is of such a class of torch, DeepSpeed or transformers. Other packages use these names too."""
+    packages = ("torch.optim", "deepspeed.ops", "transformers.optimization")
+    return any(cls.__name__ in names and cls.__module__.startswith(packages) for cls in type(optimizer).mro())

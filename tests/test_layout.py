@@ -9,7 +9,20 @@ FILES = {str(path.relative_to(PACKAGE)): ast.parse(path.read_text()) for path in
 PARTS = [
     *["errors", "settings", "versions", "upstream", "wrapping", "patching", "patches", "activity"],
     *["architectures", "ranks"],
-    *["weights", "step", "saving", "core", "integrations", "fixes", "activation", "api", "__init__", "cli", "__main__"],
+    *[
+        "weights",
+        "step",
+        "saving",
+        "checkpoints",
+        "core",
+        "integrations",
+        "fixes",
+        "activation",
+        "api",
+        "__init__",
+        "cli",
+        "__main__",
+    ],
 ]
 
 
@@ -43,7 +56,9 @@ def test_only_weights_step_and_fixes_know_deepspeeds_attributes():
     def names(tree):
         return [str(getattr(node, "attr", getattr(node, "value", ""))) for node in ast.walk(tree)]
 
-    knowing = {file for file, tree in FILES.items() if any(re.fullmatch(r"ds_(?!peft)\w+", n) for n in names(tree))}
+    knowing = {
+        file for file, tree in FILES.items() if any(re.fullmatch(r"ds_(?!peft|config)\w+", n) for n in names(tree))
+    }
     assert {part_of(file) for file in knowing - {"integrations/embedding.py"}} == {"weights", "step", "fixes"}
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ds_peft_patch import __version__
 from ds_peft_patch.cli.report import InputError, one_line
+from ds_peft_patch.errors import CheckpointError
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
 
     recover = add(
         "recover",
-        "Rebuild an adapter or a model from a ZeRO-3 checkpoint. Checkpoints are pickles: use only one that you trust.",
+        "Rebuild an adapter or a model from a ZeRO-3 checkpoint.",
     )
     recover.add_argument(
         "checkpoint", type=Path, metavar="CHECKPOINT", help="Trainer's output folder, or a checkpoint in it"
@@ -57,6 +58,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = arguments.pop("command")
     try:
         return importlib.import_module(f"ds_peft_patch.cli.{command}").run(**arguments)
-    except (InputError, OSError) as error:
+    except (InputError, CheckpointError, OSError) as error:
         print(f"ds-peft-patch {command}: {one_line(error)}", file=sys.stderr)
         return 2

@@ -16,6 +16,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
+from ds_peft_patch.checkpoints import zero_files
+from ds_peft_patch.checkpoints.contents import Stored, bare
+from ds_peft_patch.checkpoints.whole_files import saved_name
 from ds_peft_patch.cli import check
 from ds_peft_patch.cli.report import InputError, libraries_silenced, one_line
 from ds_peft_patch.cli.weight_files import Weights, checkpoints_in, open_weights, read_json
@@ -38,7 +41,6 @@ def run(checkpoint: Path, out: Path, config: Path | None, adapter: str) -> int:
     settings = read_json(config)
     if out.resolve().is_relative_to(step.parent.resolve()) or (out.exists() and (out.is_file() or any(out.iterdir()))):
         raise InputError(f"{out} must be a new or empty folder outside {step.parent}")
-    print(f"Unpickling {step}. Pickles can run code, so it must be a checkpoint that you trust.", file=sys.stderr)
 
     write = _model_in(step, config) if "peft_type" not in settings else _adapter_in(step, config, adapter)
     with staging.hidden_folder(out) as folder:
@@ -67,14 +69,14 @@ def _adapter_in(step: Path, config: Path, adapter: str) -> Callable[[Path], None
 
 def _model_in(step: Path, config: Path) -> Callable[[Path], None]:
     """A file's worth of weights is in memory at a time."""
-    state = {name.removeprefix("_orig_mod."): value for name, value in _read(step, frozen=True).items()}
+    state = _read(step, frozen=True)
     if any(name.startswith("base_model.") or ".lora_" in name for name in state):
         raise InputError(f"{step} holds an adapter. Give the run's adapter_config.json with --config")
     stem = "diffusion_pytorch_model" if "_class_name" in read_json(config) else "model"
 
     def write_part(folder: str, names: dict[str, Any]) -> None:
         Path(folder).mkdir()
-        part = {name: state[name].contiguous().detach().clone() for name in tqdm(names, "rebuilding", unit="tensor")}
+        part = {name: state[name].whole() for name in tqdm(names, "rebuilding", unit="tensor")}
         save_file(part, Path(folder, f"{stem}.safetensors"), metadata={"format": "pt"})
 
     def write(folder: Path) -> None:
@@ -97,8 +99,8 @@ def _step_folder(checkpoint: Path) -> Path:
     if finished := [path for path in checkpoints_in(checkpoint) if (path / "latest").is_file()]:
         print(f"Taking {finished[-1]}, the last finished checkpoint in {checkpoint}.")
         checkpoint = finished[-1]
-    if (checkpoint / "latest").is_file():
-        checkpoint /= (checkpoint / "latest").read_text("utf-8-sig").strip()
+    if tag := zero_files.latest_in(checkpoint):
+        checkpoint /= tag
     elif len(steps := list(checkpoint.glob("global_step*"))) == 1:
         checkpoint = steps[0]
     if not any(checkpoint.glob("*_optim_states.pt")):
@@ -106,14 +108,27 @@ def _step_folder(checkpoint: Path) -> Path:
     return checkpoint.resolve()
 
 
-def _read(step: Path, frozen: bool) -> dict[str, Tensor]:
+def _read(step: Path, frozen: bool) -> dict[str, Stored]:
+    if not zero_files.is_zero3(step):
+        return _read_through_deepspeed(step, frozen)
+    (files := zero_files.ZeroFiles(step)).check()
+    checkpoint = files.read()
+    values = {name: value for name, value in checkpoint.values.items() if frozen or name in checkpoint.states}
+    values |= {name: Stored.of(buffer) for name, buffer in files.buffers().items()}
+    return values | {name: values[first] for name, first in files.ties().items() if first in values}
+
+
+def _read_through_deepspeed(step: Path, frozen: bool) -> dict[str, Stored]:
+    """For ZeRO's earlier stages."""
+    print(f"Unpickling {step}. Pickles can run code, so it must be a checkpoint that you trust.", file=sys.stderr)
     with libraries_silenced():
         from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as read
 
         try:
-            return read(str(step.parent), step.name, exclude_frozen_parameters=not frozen, lazy_mode=True)
+            state = read(str(step.parent), step.name, exclude_frozen_parameters=not frozen, lazy_mode=True)
         except Exception as error:  # Unpickling a damaged file can raise anything.
             raise InputError(f"DeepSpeed cannot read {step}: {one_line(error)}") from None
+    return {bare(name): Stored.of(value.contiguous()) for name, value in state.items()}
 
 
 def _adapter_from(step: Path, adapter: str, settings: dict[str, Any], earlier: Weights) -> dict[str, Tensor]:
@@ -124,39 +139,27 @@ def _adapter_from(step: Path, adapter: str, settings: dict[str, Any], earlier: W
     if not own:
         raise InputError(f"{step} holds no trained adapter called {adapter!r}. Name it with --adapter")
     biases = [name for name in trained if name.endswith(".bias") and settings.get("bias", "none") != "none"]
-    found = {_saved_name(name, adapter): trained[name] for name in own + biases}
+    found = {saved_name(name, adapter): trained[name] for name in own + biases}
     for name, shape in earlier.shapes.items():
         if name not in found and all(shape):
-            found[name] = torch.cat([piece.reshape(-1) for piece in earlier.pieces(name)]).view(shape)
+            found[name] = Stored.of(torch.cat([piece.reshape(-1) for piece in earlier.pieces(name)]).view(shape))
     if frozen := earlier.shapes.keys() - found.keys():  # resized embeddings, for instance
-        everything = {_saved_name(name, adapter): value for name, value in _read(step, frozen=True).items()}
+        everything = {saved_name(name, adapter): value for name, value in _read(step, frozen=True).items()}
         found |= {name: everything[name] for name in frozen & everything.keys()}
         for name in sorted(frozen - everything.keys()):
             print(
                 f"warning: {name} is frozen and not in the checkpoint; the base model's will be used", file=sys.stderr
             )
-    return {
-        name: value.contiguous().detach().clone() for name, value in tqdm(found.items(), "rebuilding", unit="tensor")
-    }
+    return {name: value.whole() for name, value in tqdm(found.items(), "rebuilding", unit="tensor")}
 
 
-def _saved_name(name: str, adapter: str) -> str:
-    """PEFT's name in a file for a parameter's name in the model."""
-    name = name.removeprefix("_orig_mod.")
-    name = re.sub(rf"(\.modules_to_save)?\.{re.escape(adapter)}(?=\.|$)", "", name)
-    name = re.sub(r"(lora_magnitude_vector)\.weight$", r"\1", name)
-    return name if name.startswith("base_model.") else f"base_model.model.{name}"  # transformers' own add_adapter
-
-
-def _prompt(trained: dict[str, Tensor], adapter: str, settings: dict[str, Any]) -> dict[str, Tensor]:
+def _prompt(trained: dict[str, Stored], adapter: str, settings: dict[str, Any]) -> dict[str, Tensor]:
     """Prompt learning saves its encoder's output."""
     import peft
 
     prefix = f"prompt_encoder.{adapter}."
-    state = {
-        name.removeprefix(prefix): value.contiguous() for name, value in trained.items() if name.startswith(prefix)
-    }
-    heads = {_saved_name(n, adapter): v.contiguous().clone() for n, v in trained.items() if ".modules_to_save." in n}
+    state = {name.removeprefix(prefix): value.whole() for name, value in trained.items() if name.startswith(prefix)}
+    heads = {saved_name(n, adapter): v.whole() for n, v in trained.items() if ".modules_to_save." in n}
     encoders = {"P_TUNING": peft.PromptEncoder, "PREFIX_TUNING": peft.PrefixEncoder}
     if not state or settings["peft_type"] not in ("PROMPT_TUNING", *encoders):
         raise InputError(f"cannot rebuild a {settings['peft_type']} adapter called {adapter!r} from this checkpoint")

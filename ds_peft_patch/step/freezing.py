@@ -39,13 +39,7 @@ def note_backward(engine: Engine, deepspeed: DeepSpeedEngine) -> None:
     optimizer, updates = deepspeed.optimizer, updates_of(deepspeed.optimizer)
     if not REQUIRES_GRAD.on:
         return
-    groups = optimizer.optimizer.param_groups
-    if engine.gradients and any(weights_among(group["params"]) for group in groups):  # by add_param_group
-        updates.members += [[] for _ in groups[len(updates.members) :]]
-        for members, group in zip(updates.members, groups, strict=True):
-            members += [param for param in group["params"] if weight_of(param)]
-            group["params"] = [param for param in group["params"] if not weight_of(param)]
-        updates.note_members()
+    note_added_groups(engine, optimizer)
     if not engine.gradients:
         with placeholders():
             trainable = {w.id for w in weights_among(itertools.chain(*updates.members)) if w.param.requires_grad}
@@ -56,6 +50,17 @@ def note_backward(engine: Engine, deepspeed: DeepSpeedEngine) -> None:
                 "a weight that was frozen at deepspeed.initialize now requires grad, but this engine cannot train it. "
                 "Leave it trainable until the engine has started, and freeze it then."
             )
+
+
+def note_added_groups(engine: Engine, optimizer: Optimizer) -> None:
+    """`add_param_group` leaves the parameters themselves in the user's optimizer."""
+    updates, groups = updates_of(optimizer), optimizer.optimizer.param_groups
+    if REQUIRES_GRAD.on and engine.gradients and any(weights_among(group["params"]) for group in groups):
+        updates.members += [[] for _ in groups[len(updates.members) :]]
+        for members, group in zip(updates.members, groups, strict=True):
+            members += [param for param in group["params"] if weight_of(param)]
+            group["params"] = [param for param in group["params"] if not weight_of(param)]
+        updates.note_members()
 
 
 def stepped(engine: Engine, optimizer: Optimizer) -> list[Weight]:
@@ -82,10 +87,20 @@ def as_in_checkpoint(engine: Engine, checkpoint: dict[str, Any]) -> Iterator[Non
     assert deepspeed and gradients
     names = {name for group in checkpoint.get("param_shapes") or () for name in group}
     trained = weights_among(param for param, name in deepspeed.param_names.items() if name in names)
-    if joining := [w for w in trained if w.id not in gradients.reducer.trained and gradients.takes(w)]:
-        _take_in(deepspeed.optimizer, gradients, joining)
+    take_in(engine, could_take_in(engine, trained))
     with _trainable(weight for weight in trained if weight.id in gradients.reducer.trained):
         yield
+
+
+def could_take_in(engine: Engine, weights: Iterable[Weight]) -> list[Weight]:
+    """Those that DeepSpeed has left out, and that the user's optimizer has."""
+    gradients = engine.gradients
+    return [w for w in weights if w.id not in gradients.reducer.trained and gradients.takes(w)] if gradients else []
+
+
+def take_in(engine: Engine, weights: Collection[Weight]) -> None:
+    if weights and engine.gradients and (deepspeed := engine.deepspeed()):
+        _take_in(deepspeed.optimizer, engine.gradients, weights)
 
 
 def _joining(gradients: Gradients | None) -> list[Weight]:

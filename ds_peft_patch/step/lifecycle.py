@@ -1,4 +1,4 @@
-"""A model's life around its steps: its partitioning, the start and end of an engine, and checkpoints."""
+"""A model's life around its steps: its partitioning, and the start and end of an engine."""
 
 from __future__ import annotations
 
@@ -19,15 +19,14 @@ from ds_peft_patch.activity import Activity
 from ds_peft_patch.errors import UnsupportedError, warn_once
 from ds_peft_patch.patches import BLOCK_FETCH, CORE, ENGINE_TRACKING, ENGINELESS_FORWARD
 from ds_peft_patch.ranks.threads import Threads
-from ds_peft_patch.step import arrival, engineless, freezing, lockstep, saved, shapes
+from ds_peft_patch.step import arrival, engineless, lockstep, saved, shapes
 from ds_peft_patch.step.accessors import zero_inner_grad
 from ds_peft_patch.step.calls import is_model
 from ds_peft_patch.step.engine import Engine, all_engines, engine_behind, engines_in_order
 from ds_peft_patch.step.phases import MODEL_CALLS
 from ds_peft_patch.step.state import Models, engine_of
-from ds_peft_patch.step.updates import Updates, updates_of
+from ds_peft_patch.step.updates import Updates
 from ds_peft_patch.upstream import (
-    ENGINE,
     INIT,
     INIT_BASE,
     OFFLOAD,
@@ -41,7 +40,6 @@ from ds_peft_patch.weights import (
     Weights,
     cache,
     convert,
-    placeholders,
     transfer,
     weight_of,
     weights_among,
@@ -145,54 +143,6 @@ def _set_master(call: Call[None], param: nn.Parameter) -> None:
     """In fp32, newer releases have the shard for the master."""
     call()
     cache.drop(weights_among([param]))
-
-
-# Checkpoints
-
-
-@CORE.wraps(f"{ENGINE}.save_checkpoint")
-@CORE.wraps(f"{ENGINE}._zero3_consolidated_16bit_state_dict")
-def _save(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
-    """On one rank alone, DeepSpeed's saves hang."""
-    for channel in transfer.by_channel(weights_in(deepspeed.module)):
-        channel.write("saving through the engine", "save")
-    return call()
-
-
-@CORE.wraps(f"{ENGINE}.load_checkpoint")
-def _load(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
-    with write.by_deepspeed(weights_in(deepspeed.module), "in engine.load_checkpoint"):
-        return call()
-
-
-@CORE.wraps(f"{OPTIMIZER}._rigid_state_dict")
-def _save_optimizer(call: Call[dict[str, Any]], optimizer: Optimizer, /) -> dict[str, Any]:
-    """What flat buffers cannot say goes under a key that DeepSpeed ignores."""
-    return call() | updates_of(optimizer).state_dict()
-
-
-@CORE.wraps(f"{OPTIMIZER}._rigid_load_state_dict")
-def _load_optimizer(
-    call: Call[None], optimizer: Optimizer, /, state_dict: dict[str, Any], load_optimizer_states: bool
-) -> None:
-    call()
-    if load_optimizer_states:
-        updates_of(optimizer).load_state_dict(state_dict)
-
-
-@CORE.wraps(f"{ENGINE}.load_module_state_dict")
-def _load_module(call: Call[T], deepspeed: DeepSpeedEngine, /, checkpoint: dict[str, Any]) -> T:
-    """The run that saved it may have unfrozen weights that are frozen now."""
-    engine = engine_behind(deepspeed)
-    with freezing.as_in_checkpoint(engine, checkpoint) if engine and engine.gradients else nullcontext():
-        return _on_placeholders(call, deepspeed)
-
-
-@CORE.wraps(f"{ENGINE}.module_state_dict")
-def _on_placeholders(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
-    """DeepSpeed's checkpoints hold placeholders on purpose, also where a model has a `state_dict` of its own."""
-    with placeholders(weights) if (weights := weights_in(deepspeed.module)) else nullcontext():
-        return call()
 
 
 # Models from before the core started

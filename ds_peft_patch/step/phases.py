@@ -4,7 +4,7 @@
     backward    the same in reverse, while gradients are reduced
     step        the shards change, and no rank serves a read
 
-The profiler shows each phase as `ds_peft_patch::` and its name. `lifecycle` has an engine's start, end and checkpoints,
+The profiler shows each phase as `ds_peft_patch::` and its name. `lifecycle` has an engine's start and end,
 and `accessors` the calls by which a script reads, sets or drops gradients.
 """
 

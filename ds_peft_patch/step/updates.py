@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ds_peft_patch.errors import warn_once
 from ds_peft_patch.patches import REQUIRES_GRAD
-from ds_peft_patch.upstream import Optimizer
+from ds_peft_patch.upstream import ADAMS, CHECKPOINT_KEY, Optimizer, is_one_of
 from ds_peft_patch.weights import Weight, weight_of
 from ds_peft_patch.wrapping import replaced
 
@@ -22,10 +22,7 @@ if TYPE_CHECKING:
     from ds_peft_patch.step.shapes import WholeOptimizer
 
 State = dict[str, Any]  # an optimizer's, for one tensor
-KEY = "ds_peft_patch"  # in the optimizer's checkpoint
-# The state of these has nothing but tensors of the parameter's shape, and the count.
-_EXACT = {"SGD", "Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam"}
-_THEIR_PACKAGES = ("torch.optim", "deepspeed.ops", "transformers.optimization")
+_EXACT = ADAMS | {"SGD"}  # Their state has nothing but tensors of the parameter's shape, and the count.
 _IDLE = -1
 
 
@@ -36,9 +33,7 @@ class Updates:
         self._optimizer = optimizer
         # By parameter group, as the user made them. DeepSpeed leaves out those that are frozen at its start.
         self.members: list[list[nn.Parameter]] = [list(group["params"]) for group in inner.param_groups]
-        self.is_exact = any(
-            c.__name__ in _EXACT and c.__module__.startswith(_THEIR_PACKAGES) for c in type(inner).mro()
-        )
+        self.is_exact = is_one_of(inner, _EXACT)
         self.idle: set[int] = set()  # the ids of the weights that the coming step must leave alone
         self.trainable: set[int] = set()  # those that have required grad in a backward since the last step
         self.missed: dict[int, int | None] = {}  # how many of its group's steps. None: all, so it has no state
@@ -110,10 +105,10 @@ class Updates:
         weights = list(enumerate(itertools.chain(*self.groups)))
         missed = {index: self.missed[weight.id] for index, weight in weights if weight.id in self.missed}
         whole = {index: self.whole.state_of(weight) for index, weight in weights} if self.whole else None
-        return {KEY: {"missed_steps": missed, "whole_state": whole}} if missed or whole else {}
+        return {CHECKPOINT_KEY: {"missed_steps": missed, "whole_state": whole}} if missed or whole else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        ours, weights = state_dict.get(KEY, {}), list(itertools.chain(*self.groups))
+        ours, weights = state_dict.get(CHECKPOINT_KEY, {}), list(itertools.chain(*self.groups))
         self.missed = {weights[index].id: count for index, count in ours.get("missed_steps", {}).items()}
         if self.whole and ours.get("whole_state"):
             self.whole.load({weights[index]: state for index, state in ours["whole_state"].items()})

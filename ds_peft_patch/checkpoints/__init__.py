@@ -1,0 +1,1 @@
+"""Resuming from a checkpoint, whatever number of ranks wrote it, and with or without DeepSpeed."""
