@@ -69,3 +69,10 @@ def progress(what: str, unit: str, items: Collection[Any]) -> tqdm:
 
     hidden = (dist.is_initialized() and dist.get_rank() > 0) or not logger.isEnabledFor(logging.INFO)
     return tqdm(items, f"ds_peft_patch: {what}", unit=unit, delay=PROGRESS_AFTER, disable=hidden)
+
+
+def size_text(size: int) -> str:
+    """Of bytes."""
+    from tqdm import tqdm
+
+    return tqdm.format_sizeof(size, "B")

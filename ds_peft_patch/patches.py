@@ -44,7 +44,7 @@ GATHER_CONTEXT = _core("gather_context")
 DTYPE_CAST = _core("dtype_cast", needs=(ENGINE_TRACKING,))
 TRUE_WEIGHTS = _core("true_weights", needs=(ENGINE_TRACKING,), needs_peers=True)
 LOAD_STATE_DICT = _core("load_state_dict", needs=(TRUE_WEIGHTS,))
-LOAD_CHECKPOINT = _core("load_checkpoint", needs=(ENGINE_TRACKING,), needs_peers=True)
+CHECKPOINTS = _core("checkpoints", needs=(ENGINE_TRACKING,), needs_peers=True)
 DEEPCOPY = _core("deepcopy")
 
 EMBEDDING_FORWARD = _integration("embedding_forward", {"torch": "embedding"})
@@ -63,6 +63,7 @@ _DIFFUSERS = "diffusers.models.modeling_utils"
 MODEL_SAVE = _integration("model_save", {_MODELS: "transformers.saving", _DIFFUSERS: "diffusers"}, needs_peers=True)
 GENERATE = _integration("generate", {"transformers.generation.utils": "transformers.generation"}, ENGINELESS_FORWARD)
 FROM_PRETRAINED = _integration("from_pretrained", {_MODELS: "transformers.loading"})
+FOUR_BIT_LOAD = _integration("four_bit_load", {_MODELS: "transformers.four_bit"}, ENGINELESS_FORWARD, needs_peers=True)
 LOAD_ADAPTER = _integration("load_adapter", {"transformers.integrations.peft": "transformers.loading"})
 TRAINER_EVALUATE = _integration("trainer_evaluate", {_TRAINER: "transformers.trainer"}, ENGINE_TRACKING)
 TRAINER_SAVE = _integration("trainer_save", {_TRAINER: "transformers.trainer"}, libraries=("peft",), needs_peers=True)
@@ -70,6 +71,7 @@ TRAINER_SAVE = _integration("trainer_save", {_TRAINER: "transformers.trainer"}, 
 _RESUMING = {_TRAINER: ".integrations.transformers.checkpoints"}
 TRAINER_CHECKPOINTS = Patch(patcher, "trainer_checkpoints", _RESUMING, standalone=True, on_all_ranks=True)
 DIFFUSERS_LOAD = _integration("diffusers_load", {_DIFFUSERS: "diffusers"}, LOAD_STATE_DICT)
+EASYANIMATE = _integration("easyanimate", {"torch": "easyanimate"}, TRUE_WEIGHTS)
 DIFFUSERS_EMA = _integration("diffusers_ema", {_DIFFUSERS: "diffusers"})
 
 GATHER_WAIT = _fix("gather_wait", on_all_ranks=True)
@@ -82,6 +84,5 @@ LIST_ARGUMENTS = _fix("list_arguments")
 _LAUNCHING = dict.fromkeys(["deepspeed", "transformers.training_args", "accelerate"], ".fixes.single_rank")
 SINGLE_RANK = Patch(patcher, "single_rank", _LAUNCHING, standalone=True)
 
-# Names from earlier releases, whose work true_weights now does.
+# A name from an earlier release, whose work true_weights now does.
 Patch(patcher, "num_parameters", needs=(TRUE_WEIGHTS,))
-Patch(patcher, "easyanimate", needs=(TRUE_WEIGHTS,))

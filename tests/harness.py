@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import math
+import threading
 import time
 import weakref
 from unittest import mock
@@ -239,6 +240,27 @@ class Held(contextlib.ExitStack):
         with torch._C.DisableTorchFunctionSubclass():
             self._storages.update(param.untyped_storage() for param in self.model.parameters() if param.numel())
         return sum(storage.nbytes() for storage in self._storages) // 4
+
+
+class MemoryPeak:
+    """The most that the host's memory rises by in the block. Pages of files, which can be dropped, do not count."""
+
+    def __enter__(self):
+        self._start, self._done, self.bytes = self._now(), threading.Event(), 0
+        threading.Thread(target=self._watch, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._done.set()
+        self.bytes = max(self.bytes, self._now() - self._start)
+
+    def _watch(self):
+        while not self._done.wait(0.002):
+            self.bytes = max(self.bytes, self._now() - self._start)
+
+    def _now(self):
+        with open("/proc/self/status") as status:
+            return 1024 * next(int(line.split()[1]) for line in status if line.startswith("RssAnon"))
 
 
 def await_file(path):

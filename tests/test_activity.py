@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import tiny
+import torch
 import torch.distributed as dist
 
 from ds_peft_patch import activity
@@ -31,7 +32,9 @@ def test_one_line_at_the_start_and_one_at_the_end(job, level, monkeypatch):
     silent = job.rank or level
     dist.destroy_process_group()
     summary = "ds_peft_patch: steps in which ranks diverged: 2; adapters saved whole: 1; merges into shards: 1."
-    assert lines() == ([] if silent else ["ds_peft_patch: on, with ZeRO-3 on 2 ranks.", summary])
+    assert [line for line in lines() if "a rank holds" not in line] == (
+        [] if silent else ["ds_peft_patch: on, with ZeRO-3 on 2 ranks.", summary]
+    )
     assert not activity.Activity.current.done
 
 
@@ -52,3 +55,16 @@ def test_long_merges_and_saves_show_progress_on_rank_0(job, monkeypatch):
     model.merge_and_unload().save_pretrained(job.folder / "merged", max_shard_size="20KB")
     for what in ("merging the adapter of LlamaForCausalLM: 100%", "saving the model: 100%"):
         assert any(what in line for line in lines()) == (job.rank == 0)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_start_of_training_tells_what_a_rank_holds(job, monkeypatch):
+    lines, teacher, small = output(job, monkeypatch), tiny.qwen2(vocab_size=5000), torch.nn.Linear(2, 2)
+    model = job.partition(tiny.llama(vocab_size=10000).to(tiny.device()))
+    job.train(job.engine(model), steps=2)
+    told = [line for line in lines() if "a rank holds" in line]
+    assert (teacher, small) and len(told) == (0 if job.rank else 2)
+    if told:
+        assert told[0] == "ds_peft_patch: a rank holds 1.31MB of the 2.63MB of LlamaForCausalLM."
+        assert "1.35MB of the 1.35MB of Qwen2ForCausalLM. It is not partitioned" in told[1]
+        assert "deepspeed.zero.Init(module=model" in told[1]

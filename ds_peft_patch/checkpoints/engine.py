@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ds_peft_patch.checkpoints import optimizers, pickles, whole_files, zero_files
+from ds_peft_patch.checkpoints import alone, optimizers, pickles, whole_files, zero_files
 from ds_peft_patch.checkpoints.contents import Checkpoint, Stored, bare, some, tensors_of
 from ds_peft_patch.checkpoints.into_shards import WHAT, Restoration, can_restore
 from ds_peft_patch.errors import CheckpointError, warn_once
-from ds_peft_patch.patches import CORE, LOAD_CHECKPOINT
+from ds_peft_patch.patches import CHECKPOINTS, CORE
 from ds_peft_patch.step import freezing
 from ds_peft_patch.step.engine import engine_behind
 from ds_peft_patch.step.updates import updates_of
@@ -27,12 +27,21 @@ _WHOLE_FILE = "mp_rank_00_model_states.pt"  # of ZeRO stages 0 to 2
 
 
 @CORE.wraps(f"{ENGINE}.save_checkpoint")
-@CORE.wraps(f"{ENGINE}._zero3_consolidated_16bit_state_dict")
-def _save(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
+def _save(call: Call[bool], deepspeed: DeepSpeedEngine, /, client_state: object) -> bool:
     """On one rank alone, DeepSpeed's saves hang."""
-    for channel in transfer.by_channel(weights_in(deepspeed.module)):
-        channel.write("saving through the engine", "save")
+    may_be_alone = CHECKPOINTS.on and can_restore(deepspeed) and alone.can_be_sent(client_state)
+    return call() if _all_save(deepspeed, optional=may_be_alone) else alone.save(call, deepspeed)
+
+
+@CORE.wraps(f"{ENGINE}._zero3_consolidated_16bit_state_dict")
+def _consolidate(call: Call[T], deepspeed: DeepSpeedEngine, /) -> T:
+    _all_save(deepspeed, optional=False)
     return call()
+
+
+def _all_save(deepspeed: DeepSpeedEngine, *, optional: bool) -> bool:
+    channels = transfer.by_channel(weights_in(deepspeed.module))
+    return all(channel.write(alone.WHAT, "save", optional=optional).agreed for channel in channels)
 
 
 @CORE.wraps(f"{ENGINE}.module_state_dict")
@@ -61,7 +70,7 @@ def _load_optimizer(
 def _load_module(call: Call[T], deepspeed: DeepSpeedEngine, /, checkpoint: dict[str, Any]) -> T:
     """It may have whole weights. And the run that saved it may have unfrozen weights that are frozen now."""
     engine, state = engine_behind(deepspeed), checkpoint.get("module")
-    whole = _whole_weights(deepspeed.module, state) if LOAD_CHECKPOINT.on and not call.get("fetch_z3_params") else {}
+    whole = _whole_weights(deepspeed.module, state) if CHECKPOINTS.on and not call.get("fetch_z3_params") else {}
     if whole and call.get("custom_load_fn"):
         return call()
     with freezing.as_in_checkpoint(engine, checkpoint) if engine and engine.gradients else nullcontext():
@@ -91,7 +100,7 @@ def _whole_weights(model: nn.Module, state: object) -> dict[str, Weight]:
 
 @CORE.wraps(f"{ENGINE}.load_checkpoint")
 def _load(call: Call[Loaded], deepspeed: DeepSpeedEngine, /, load_dir: str, tag: object) -> Loaded:
-    if LOAD_CHECKPOINT.on and can_restore(deepspeed) and (load := _Load(call, deepspeed)).prepare(Path(load_dir), tag):
+    if CHECKPOINTS.on and can_restore(deepspeed) and (load := _Load(call, deepspeed)).prepare(Path(load_dir), tag):
         return load.run()
     with write.by_deepspeed(weights_in(deepspeed.module), WHAT):
         return call()

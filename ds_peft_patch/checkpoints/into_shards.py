@@ -30,7 +30,7 @@ def can_restore(deepspeed: DeepSpeedEngine) -> bool:
         return False
     if engine.trains and (gradients.obstacle(deepspeed) or deepspeed.optimizer.swap_optimizer):
         return False
-    by_torch = type(deepspeed.checkpoint_engine).__name__ == "TorchCheckpointEngine"
+    by_torch = type(deepspeed.checkpoint_engine).__name__ in ("TorchCheckpointEngine", "NoneType")
     return by_torch and not deepspeed.load_universal_checkpoint() and all(weight.is_plain for weight in weights)
 
 

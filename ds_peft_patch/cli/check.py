@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from ds_peft_patch.cli import factors, layouts
-from ds_peft_patch.cli.report import Finding, InputError, has_errors, libraries_silenced, one_line
+from ds_peft_patch.cli import factors, layouts, loadable
+from ds_peft_patch.cli.report import Finding, InputError, has_errors, libraries_silenced, one_line, summed_up
 from ds_peft_patch.cli.weight_files import Weights, open_weights, read_json
 
 # Tensors that start as a constant, so that a new adapter changes nothing.
@@ -40,7 +40,11 @@ def run(path: Path, base: str | None, as_json: bool) -> int:
         }
         print(json.dumps(report, indent=2))
     else:
-        print(*findings, f"{path}: {'sound' if sound else 'NOT sound'} ({len(weights.shapes)} tensors)", sep="\n")
+        print(
+            *summed_up(findings),
+            f"{path}: {'sound' if sound else 'NOT sound'} ({len(weights.shapes)} tensors)",
+            sep="\n",
+        )
     return int(not sound)
 
 
@@ -48,15 +52,18 @@ def examine(weights: Weights, base: Path | None) -> list[Finding]:
     findings = list(weights.damage)
     if not weights.shapes:
         return findings or [Finding("error", str(weights.folder), "the weights file holds no tensors")]
+    if is_pefts := next(iter(weights.files.values())).name.startswith("adapter_"):
+        loadable.name_as_peft_does(weights)
     empty = [name for name, shape in weights.shapes.items() if not all(shape)]
     findings += [Finding("error", name, "empty: a ZeRO-3 placeholder was saved") for name in empty]
     config_file = weights.folder / "adapter_config.json"
-    is_pefts = next(iter(weights.files.values())).name.startswith("adapter_")
     is_adapter, asked, skipped = is_pefts or factors.are_in(weights), base is not None, ""
     is_pefts = is_pefts or (is_adapter and all(name.startswith("base_model.") for name in weights.shapes))
     config = read_json(config_file) if is_pefts and config_file.is_file() else {}
     if is_pefts and not config_file.is_file():
         findings.append(Finding("error", config_file.name, "missing, so PEFT cannot load this adapter"))
+    elif is_pefts:
+        findings += loadable.examine(weights, config_file)
     if is_adapter:
         findings += factors.against_each_other(weights, config, empty)
         base = base or _locate_quietly(config.get("base_model_name_or_path"))
@@ -111,7 +118,7 @@ def _against_layout(weights: Weights, adapter: dict[str, Any] | None, base: Path
                 yield Finding("error", name, "missing")
         elif want and not pruned and weights.shapes[name] != want:
             yield Finding("error", name, f"shape {weights.shapes[name]}, expected {want}")
-    if adapter and (extra := [name for name in weights.shapes if name not in layout.shapes and ".lora_" in name]):
+    if adapter and (extra := [name for name in weights.shapes if name not in layout.shapes.keys() | layout.optional]):
         yield Finding("error", extra[0], f"the base has no place for it, or for {len(extra) - 1} more such tensors")
 
 

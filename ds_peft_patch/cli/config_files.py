@@ -13,7 +13,7 @@ from typing import Any
 import hjson
 import yaml
 
-from ds_peft_patch.cli import limits
+from ds_peft_patch.cli import kinds, limits
 from ds_peft_patch.cli.config_rules import NO_LOCKSTEP, UNIFORM
 from ds_peft_patch.cli.report import Finding, InputError, one_line
 
@@ -28,6 +28,8 @@ _ACCELERATE_OPTIONS = {
     "offload_param_nvme_path": "zero_optimization.offload_param.nvme_path",
     "zero3_save_16bit_model": "zero_optimization.stage3_gather_16bit_weights_on_model_save",
 }
+_BUILT_IN = re.compile(r"zero([01]|[23](?=$|_))(_offload)?")
+_NOT_PARTITIONED = ", and at this stage no weight is partitioned"
 _RESAVE = "Save it as plain JSON in UTF-8, without a byte order mark."
 
 
@@ -35,10 +37,12 @@ def read(path: Path) -> tuple[dict[str, Any] | None, list[Finding]]:
     """The DeepSpeed settings that the file comes to, if any, and what is wrong with the files themselves."""
     findings: list[Finding] = []
     content = _parse(path, findings)
-    if "distributed_type" in content or "deepspeed_config" in content or "compute_environment" in content:
+    if (kind := kinds.of(content)) is kinds.Kind.UNKNOWN:
+        raise InputError(f"{path}: {kinds.refusal(content)}")
+    if kind is kinds.Kind.ACCELERATE:
         return _from_accelerate(content, path, findings), findings
-    if "deepspeed" in content and "zero_optimization" not in content:
-        return _from_recipe(content["deepspeed"], path, findings), findings
+    if kind is kinds.Kind.RECIPE:
+        return _from_recipe(content.get("deepspeed"), path, findings), findings
     if _is_yaml(path):
         findings.append(Finding("error", path.name, "DeepSpeed does not read YAML", _RESAVE))
     return content, findings
@@ -114,10 +118,24 @@ def _from_recipe(value: object, path: Path, findings: list[Finding]) -> dict[str
     if isinstance(value, dict):
         return value
     if not value:
-        findings.append(Finding("note", "deepspeed", "it is empty, so no weight is partitioned"))
+        problem = "these training arguments name no DeepSpeed config, so no weight is partitioned unless the launcher"
+        findings.append(
+            Finding("note", "deepspeed", f"{problem} has one", "If accelerate starts it, examine that file.")
+        )
+        return None
+    if built_in := _BUILT_IN.fullmatch(str(value)):
+        problem = f"{value} is a config that ms-swift ships, for stage {built_in[1]}. Only files are examined"
+        findings.append(Finding("note", "deepspeed", problem + ("" if built_in[1] == "3" else _NOT_PARTITIONED)))
         return None
     file = _named_file(str(value), "deepspeed", "warning", path, findings)
-    return _parse(file, findings) if file else None
+    return _parse_deepspeeds(file, findings) if file else None
+
+
+def _parse_deepspeeds(file: Path, findings: list[Finding]) -> dict[str, Any] | None:
+    if kinds.of(content := _parse(file, findings)) is kinds.Kind.DEEPSPEED:
+        return content
+    findings.append(Finding("error", file.name, "it is named as a DeepSpeed config, but is none"))
+    return None
 
 
 def _parallelism(section: object) -> Iterator[Finding]:
@@ -140,9 +158,9 @@ def _from_accelerate(content: dict[str, Any], path: Path, findings: list[Finding
         for name in [*filter(_ACCELERATE_OPTIONS.__contains__, options), *content.keys() & {"mixed_precision"}]:
             problem = "accelerate refuses it beside deepspeed_config_file"
             findings.append(Finding("error", name, problem, f"Move it into {named}."))
-        if not (file := _named_file(str(named), "deepspeed_config_file", "error", path, findings)):
+        file = _named_file(str(named), "deepspeed_config_file", "error", path, findings)
+        if not (settings := (file and _parse_deepspeeds(file, findings)) or {}):
             return None
-        settings = _parse(file, findings)
     else:
         for option, value in ({"zero_stage": 2} | options).items():
             if option in _ACCELERATE_OPTIONS and value is not None:

@@ -74,9 +74,10 @@ def of_adapter(config: dict[str, Any], base: Path) -> list[Layout]:
         except Exception as error:  # This class does not have that task.
             failures.append(error)
             continue
+        of_base = adapted.state_dict().keys() - state.keys()  # PEFT loads these too, as it does resized embeddings.
         # A head's size is not recorded with the adapter, and neither is a resized vocabulary.
         sized_freely = {name for name in state if re.search(r"\..*(embed|wte|lm_head|score|classifier)", name)}
-        layouts.append(Layout({n: () if n in sized_freely else tuple(t.shape) for n, t in state.items()}, set()))
+        layouts.append(Layout({n: () if n in sized_freely else tuple(t.shape) for n, t in state.items()}, of_base))
     if not layouts:
         raise failures[0]
     return layouts

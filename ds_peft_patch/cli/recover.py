@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import sys
@@ -24,6 +25,7 @@ from ds_peft_patch.cli.report import InputError, libraries_silenced, one_line
 from ds_peft_patch.cli.weight_files import Weights, checkpoints_in, open_weights, read_json
 from ds_peft_patch.saving import staging, streaming
 
+_KOHYA = re.compile(r"\.lora_down\.weight$")
 _FILE_SIZE = "5GB"
 _BESIDE_A_MODEL = re.compile(
     r"(tokenizer|vocab|merges|spiece|chat_template|\w+_tokens\w*|\w+_config)\.(json|model|txt|jinja)"
@@ -32,21 +34,28 @@ _BESIDE_A_MODEL = re.compile(
 
 def run(checkpoint: Path, out: Path, config: Path | None, adapter: str) -> int:
     step = _step_folder(checkpoint)
-    if not config:
-        config = step.parent / ("" if adapter == "default" else adapter)
-    if config.is_dir():
-        config /= "config.json" if _is_full_run(config) else "adapter_config.json"
-    if not config.is_file():
-        raise InputError(f"{config} does not exist. Give the run's adapter_config.json or config.json with --config")
-    settings = read_json(config)
-    if out.resolve().is_relative_to(step.parent.resolve()) or (out.exists() and (out.is_file() or any(out.iterdir()))):
+    is_taken = os.path.lexists(out) and (not out.is_dir() or any(out.iterdir()))
+    if is_taken or Path(os.path.realpath(out)).is_relative_to(step.parent):
         raise InputError(f"{out} must be a new or empty folder outside {step.parent}")
 
-    write = _model_in(step, config) if "peft_type" not in settings else _adapter_in(step, config, adapter)
+    write = _writer(step, config, adapter)
     with staging.hidden_folder(out) as folder:
         write(folder)
         staging.publish(folder, out)
     return check.run(out, None, as_json=False)
+
+
+def _writer(step: Path, given: Path | None, adapter: str) -> Callable[[Path], None]:
+    config = given or step.parent / ("" if adapter == "default" else adapter)
+    if config.is_dir():
+        config /= "config.json" if _is_full_run(config) else "adapter_config.json"
+    if config.is_file():
+        return _adapter_in(step, config, adapter) if "peft_type" in read_json(config) else _model_in(step, config)
+    if not given and zero_files.is_zero3(step) and any(map(_KOHYA.search, state := _read(step, frozen=False))):
+        # Such a LoRA has no config: its names say where it goes, and a buffer beside each pair has the scale.
+        tensors = {name: value.whole() for name, value in state.items()}
+        return lambda folder: save_file(tensors, folder / "pytorch_lora_weights.safetensors", {"format": "pt"})
+    raise InputError(f"{config} does not exist. Give the run's adapter_config.json or config.json with --config")
 
 
 def _is_full_run(folder: Path) -> bool:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+_SHOWN = 3
 
 
 class InputError(Exception):
@@ -21,6 +24,18 @@ class Finding(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.level}: {self.subject}: {self.problem}" + (f"\n    fix: {self.fix}" if self.fix else "")
+
+
+def summed_up(findings: Sequence[Finding]) -> list[Finding]:
+    """Of many that differ only in their subject and their numbers, the first few."""
+    alike: dict[tuple[str, str], list[Finding]] = {}
+    for finding in findings:
+        alike.setdefault((finding.level, re.sub(r"\S*\d\S*", "", finding.problem)), []).append(finding)
+    shown = []
+    for (level, _), group in alike.items():
+        rest = Finding(level, f"{len(group) - _SHOWN} more", "the same. --json lists them all")
+        shown += [*group[:_SHOWN], rest] if len(group) > 2 * _SHOWN else group
+    return shown
 
 
 def has_errors(findings: Sequence[Finding]) -> bool:

@@ -35,11 +35,12 @@ class Weights:
     folder: Path
     files: dict[str, Path] = field(default_factory=dict)  # by tensor
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    keys: dict[str, str] = field(default_factory=dict)  # of the tensors that have another name in their file
     damage: list[Finding] = field(default_factory=list)
 
     def pieces(self, name: str) -> Iterator[Tensor]:
         """The file is mapped anew for each piece, so that the pages already read do not stay in memory."""
-        path, shape = self.files[name], self.shapes[name]
+        path, shape, name = self.files[name], self.shapes[name], self.keys.get(name, name)
         rows = max(1, _PIECE // max(1, math.prod(shape[1:])))
         for start in range(0, shape[0] if shape else 1, rows):
             if path.suffix == ".safetensors":
@@ -47,11 +48,17 @@ class Weights:
                     yield file.get_slice(name)[start : min(start + rows, shape[0])] if shape else file.get_tensor(name)
             else:
                 tensor = _unpickle(path)[name].detach()
+                tensor = tensor.dequantize() if tensor.is_quantized else tensor
+                if tensor.layout != torch.strided:
+                    yield tensor.to_sparse_coo().narrow_copy(0, start, min(rows, shape[0] - start)).to_dense()
+                    continue
                 yield tensor[start : start + rows] if shape else tensor
 
 
 def open_weights(path: Path) -> Weights:
     """`path` is a weights file, an index, or a folder with either under its usual name."""
+    if path.is_symlink() and not path.exists():
+        raise InputError(f"{path} is a link that leads nowhere, or in a loop")
     if not path.exists():
         hub = f". If that is a name on the hub, download it first: hf download {path} --local-dir FOLDER"
         raise InputError(f"{path} does not exist{hub if len(path.parts) == 2 and not path.parent.exists() else ''}")
@@ -84,6 +91,8 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except ValueError as error:
         raise InputError(f"{path} is not JSON: {error}") from None
+    except RecursionError:
+        raise InputError(f"{path} cannot be parsed: it is nested too deeply") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} is not a JSON object")
     return content
@@ -120,7 +129,10 @@ def _shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
         if start.read(len(_LFS)) == _LFS:
             raise _Unreadable("it is a Git LFS pointer, not the weights", "Run `git lfs pull` in that repository.")
     if path.suffix != ".safetensors":
-        return {name: tuple(tensor.shape) for name, tensor in _unpickle(path).items()}
+        tensors = _unpickle(path)
+        if name := next((name for name, tensor in tensors.items() if tensor.is_meta), ""):
+            raise _Unreadable(f"{name} was saved from the meta device, and has no values", "Load the weights first.")
+        return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     with safe_open(path, "pt") as file:
         names = file.keys()
         return {name: tuple(file.get_slice(name).get_shape()) for name in names}

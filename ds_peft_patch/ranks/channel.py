@@ -19,6 +19,7 @@ from ds_peft_patch.ranks.transport import Transport
 from ds_peft_patch.wrapping import replaced
 
 PATIENCE = 60.0  # seconds that a read waits for a rank that may only be late, before its responder serves it
+COMMISSION = "do "  # begins the note of a read that is an order
 _STEP_GRACE = 2.0  # seconds for which a rank must be in another collective before a step fails
 _RECHECK = 0.1  # A ping may be for a round that this rank had not reached, or have come in another thread's turn.
 
@@ -59,6 +60,11 @@ class Channel(Rounds):
         """A read of a list of numbers from each rank. None if all ranks ask, and must now gather them."""
         request = Request(Kind.READ, what, f"each {statistic}", [weight_id], f"each {statistic}", patience=PATIENCE)
         return self.ask(request).summaries or None
+
+    def commission(self, what: str, weight_id: int, order: str) -> list[Any] | None:
+        """Have each rank carry out `order`, as it serves a read. Their answers, or None if all ranks ask for it."""
+        note = COMMISSION + order
+        return self.ask(Request(Kind.READ, what, note, [weight_id], note, patience=PATIENCE)).summaries or None
 
     def write(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import time
 
 import psutil
@@ -11,6 +12,8 @@ import torch.distributed as dist
 from ds_peft_patch.ranks import rendezvous, setup
 from ds_peft_patch.ranks.counter import count_on
 from ds_peft_patch.ranks.transport import patience_to_connect, timeout_of
+
+BRIEF = 20.0  # seconds
 
 
 class Early:
@@ -28,24 +31,27 @@ class Early:
             self._store().set("entered", json.dumps([time.time(), dist.get_rank(), setup.mine()]))
             self._others += 1
 
-    def all_come(self, key: str) -> bool:
+    def all_come(self, key: str, *, briefly: bool = False) -> bool:
         """Waits for every rank to make this call with the same key, or for one to enter a collective instead."""
+        deadline = time.monotonic() + (BRIEF if briefly else math.inf)
         store, started = self._store(), psutil.Process().create_time()  # It may hold keys from before a restart.
 
         def overtaken() -> bool:
             when, rank, theirs = json.loads(store.get("entered")) if store.check(["entered"]) else (0, 0, {})
             if when > started:  # That rank may be loading too, only without this patch.
                 setup.require_equal({dist.get_rank(): setup.mine(), rank: theirs})
-            return when > started
+            return when > started or time.monotonic() > deadline
 
         patience = patience_to_connect(timeout_of(dist.group.WORLD))
         meeting = rendezvous.Meeting(store, tuple(range(dist.get_world_size())), patience, overtaken)
         try:
-            keys = meeting.all_do("come", lambda: key)
+            verdict = "all" if set(meeting.all_do("come", lambda: key)) == {key} else "differing"
         except rendezvous.Abandoned:
-            return False
-        self._others += 1
-        return set(keys) == {key}
+            verdict = "some"
+        if meeting.nonce:  # The last rank may come just as another gives up. The first to say what happened is right.
+            verdict = store.compare_set(f"{meeting.nonce}/verdict", "", verdict).decode()
+        self._others += verdict != "some"
+        return verdict == "all"
 
     def _store(self) -> dist.Store:
         """The part of it for this rank's place."""

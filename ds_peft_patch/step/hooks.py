@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from ds_peft_patch.upstream import Offload
-from ds_peft_patch.weights import Weight, modules_under
+from ds_peft_patch.weights import State, Weight, modules_under, weights_among
 from ds_peft_patch.wrapping import replaced
 
 ModuleState = dict[str, Any]  # a module's __dict__
@@ -19,7 +19,7 @@ _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
 _GLOBAL_HOOKS = [vars(nn.modules.module)[f"_global{table}"] for table in (*_HOOK_TABLES, "_backward_pre_hooks")]
 _HOOK_SOURCES = ("deepspeed.runtime.zero.", "deepspeed.runtime.engine", "deepspeed.utils.nvtx")
 # What an engine leaves on a module, even after destroy(). The two functions close over that module and that engine.
-_MARKS = (
+MARKS = (
     "ds_id", "pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt", "ds_grads_remaining", "_external_params",
     "ds_external_parameters", "all_parameters", "ds_recompute_parameters", "ds_inflight_param_registry",
     "_original_parameters", "_call_impl", "_zero_patch_inputs",
@@ -83,18 +83,24 @@ def allow_flag(module: nn.Module) -> None:
 
 def remove(module: nn.Module) -> None:
     vars(module).update(stripped(vars(module)))
-    for mark in _MARKS:
+    for mark in MARKS:
         vars(module).pop(mark, None)
 
 
 def allow_another_backward(module: nn.Module) -> None:
     """As backward enters a module. DeepSpeed counts down its outputs to gather for, and its inputs to free after."""
-    state = vars(module)
-    state["applied_pre_backward_ref_cnt"] += 1
-    if state.get("ds_grads_remaining", 0) > 0:
-        state["_zero_patch_inputs"] = state["ds_grads_remaining"]
+    module.applied_pre_backward_ref_cnt += 1
+    if getattr(module, "ds_grads_remaining", 0) > 0:
+        vars(module)["_zero_patch_inputs"] = module.ds_grads_remaining
     else:
-        state["ds_grads_remaining"] = state.get("_zero_patch_inputs", 0)
+        module.ds_grads_remaining = vars(module).get("_zero_patch_inputs", 0)
+
+
+def fill_hollow(module: nn.Module) -> None:
+    """DeepSpeed gathers nothing for a module whose released weights all have size zero, and then misses them."""
+    for weight in weights_among(module._parameters.values()):
+        if not weight.numel and weight.state is State.RELEASED:
+            weight.fill(weight.data.new_empty(weight.shape))
 
 
 def fetch_with(module: nn.Module, weights: Sequence[Weight]) -> None:
@@ -139,7 +145,7 @@ def without_engine(state: ModuleState) -> ModuleState:
     """The state for a copy of a module, which would otherwise report to the original's engine."""
     if "pre_bwd_fn" not in state and not any(map(_is_engine_hook, state.get("_forward_pre_hooks", {}).values())):
         return state
-    return {name: value for name, value in (state | stripped(state)).items() if name not in _MARKS}
+    return {name: value for name, value in (state | stripped(state)).items() if name not in MARKS}
 
 
 def stripped(state: ModuleState) -> ModuleState:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import threading
 import weakref
 from collections.abc import Iterator
@@ -19,12 +18,12 @@ from ds_peft_patch.activity import Activity
 from ds_peft_patch.errors import UnsupportedError, warn_once
 from ds_peft_patch.patches import BLOCK_FETCH, CORE, ENGINE_TRACKING, ENGINELESS_FORWARD
 from ds_peft_patch.ranks.threads import Threads
-from ds_peft_patch.step import arrival, engineless, lockstep, saved, shapes
+from ds_peft_patch.step import arrival, engineless, hooks, lockstep, saved, shapes
 from ds_peft_patch.step.accessors import zero_inner_grad
 from ds_peft_patch.step.calls import is_model
 from ds_peft_patch.step.engine import Engine, all_engines, engine_behind, engines_in_order
 from ds_peft_patch.step.phases import MODEL_CALLS
-from ds_peft_patch.step.state import Models, engine_of
+from ds_peft_patch.step.state import Models, engine_of, existing
 from ds_peft_patch.step.updates import Updates
 from ds_peft_patch.upstream import (
     INIT,
@@ -39,6 +38,7 @@ from ds_peft_patch.upstream import (
 from ds_peft_patch.weights import (
     Weights,
     cache,
+    construction,
     convert,
     transfer,
     weight_of,
@@ -46,7 +46,7 @@ from ds_peft_patch.weights import (
     weights_in,
     write,
 )
-from ds_peft_patch.wrapping import Call, T, replaced
+from ds_peft_patch.wrapping import Call, replaced
 
 # Partitioning
 
@@ -64,7 +64,10 @@ def _note_budget(call: Call[None], init: Init, /, ds_config: Any) -> None:
 def _partition(call: Call[None], param: nn.Parameter) -> None:
     """All ranks are here, so it is the moment to open their channel. Later, one may need the others at any time."""
     Threads.current.trainer = threading.get_ident()
+    if not param.is_contiguous():  # as the factors of an SVD are. DeepSpeed takes flat views.
+        param.data = param.data.contiguous()
     call()
+    construction.return_heap(param.ds_numel * param.element_size())
     Activity.current.announce(dist.get_rank(), dist.get_world_size())
     if weight := weight_of(param):
         transfer.serve_from_now_on(weight)
@@ -160,7 +163,7 @@ def following() -> Iterator[None]:
         torch_module.register_module_module_registration_hook(_notice_addition),
     ):
         try:
-            for offload in _existing(DeepSpeedZeRoOffload):
+            for offload in existing(DeepSpeedZeRoOffload):
                 if vars(offload).get("forward_hooks") and offload.forward_hooks[-1].id in offload.module._forward_hooks:
                     engine = engine_behind(offload) or Engine(offload)
                     engine.changed = ENGINE_TRACKING.on and engine.has_additions()
@@ -168,7 +171,7 @@ def following() -> Iterator[None]:
             for engine in engines_in_order():
                 if not engine.changed:
                     engine.runner.install()
-            for module in _existing(nn.Module):
+            for module in existing(nn.Module):
                 weights_in(list(vars(module).get("_parameters", {}).values()))  # From now on they can be served.
                 if isinstance(module, Wrapper):
                     _resume(module)
@@ -190,7 +193,7 @@ def _adopting() -> Iterator[None]:
 
     with replaced(Models.current, "runner", runner := engineless.EnginelessRunner()):
         try:
-            for module in _existing(nn.Module):
+            for module in existing(nn.Module):
                 if "_modules" in vars(module) and not isinstance(module, Wrapper) and weights_in(module):
                     engineless.adopt(module)
             yield
@@ -220,6 +223,8 @@ def _notice_addition(parent: nn.Module, _: str, member: nn.Module | nn.Parameter
     """torch's hook for a member that is being set on `parent`."""
     if engine := engine_of(parent) if Models.current.engines else None:
         engine.changed = ENGINE_TRACKING.on
+        for module in member.modules() if engine.running and isinstance(member, nn.Module) else ():
+            hooks.allow_flag(module)
     elif weight_of(member) or (isinstance(member, nn.Module) and engineless.is_adopted(member)):
         engineless.adopt(parent)
 
@@ -245,10 +250,3 @@ def _replacing_engine(model: nn.Module) -> Iterator[None]:
     for optimizer in set(taken.values()):
         for hook in optimizer._grad_acc_hooks:
             hook.remove()
-
-
-def _existing(cls: type[T]) -> list[T]:
-    """All instances, or none if nothing has been partitioned yet."""
-    from deepspeed.runtime.zero import Init
-
-    return [obj for obj in gc.get_objects() if issubclass(type(obj), cls)] if Init.param_id else []

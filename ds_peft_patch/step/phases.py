@@ -14,6 +14,7 @@ import itertools
 import sys
 import threading
 import traceback
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -26,7 +27,18 @@ from ds_peft_patch.ranks import signals
 from ds_peft_patch.ranks.peers import Peers
 from ds_peft_patch.ranks.rounds import Reply
 from ds_peft_patch.ranks.threads import Threads, in_backward, is_background_thread
-from ds_peft_patch.step import advice, engineless, failures, freezing, gradients, hooks, lockstep, overhead, saved
+from ds_peft_patch.step import (
+    advice,
+    engineless,
+    failures,
+    freezing,
+    gradients,
+    holdings,
+    hooks,
+    lockstep,
+    overhead,
+    saved,
+)
 from ds_peft_patch.step.calls import Method, Route
 from ds_peft_patch.step.engine import Engine, engine_behind, engines_in_order
 from ds_peft_patch.step.renewal import Renewal
@@ -101,11 +113,18 @@ def _fetch_module(call: Call[None], current_submodule: nn.Module) -> None:
     """DeepSpeed gathers for a module outside the blocks, in forward or in backward."""
     try:
         with placeholders():
+            hooks.fill_hollow(current_submodule)
             call()
     except BaseException:
         failures.after_failed_fetch(current_submodule)
         raise
     intercept.after_fetch()
+
+
+@CORE.wraps(f"{ZERO}.partitioned_param_coordinator.iter_params")
+def _partitioned_params(call: Call[Iterable[nn.Parameter]]) -> list[nn.Parameter]:
+    """What DeepSpeed gathers for a module. A parameter that a forward has just made is whole until the next step."""
+    return [param for param in call() if "ds_id" in param.__dict__]
 
 
 @LOCKSTEP.wraps(f"{COORDINATOR}._PartitionedParameterCoordinator__all_gather_params_")
@@ -321,6 +340,8 @@ def _become_trainer(engine: Engine) -> None:
     if threads.trainer != threading.get_ident() and (weight := first_weight(engine.root)):
         make_current(weight.rank_device)
     threads.trainer = threading.get_ident()
+    if engine.trains:
+        holdings.report_once()
 
 
 def _meet_for_backward(engine: Engine) -> None:

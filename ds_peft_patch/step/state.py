@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import weakref
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ds_peft_patch.ranks.threads import ThreadState
+from ds_peft_patch.wrapping import T
 
 if TYPE_CHECKING:
     from torch import nn
@@ -29,6 +31,7 @@ class Models:
         self.runner: EnginelessRunner | None = None  # for all other modules, while engineless_forward is in force
         self.driver: Optimizer | None = None  # that of the engine whose `backward` is running
         self.second_order: SecondOrder | None = None  # while a backward makes a graph
+        self.are_reported = False  # whether the log has said how much of each a rank holds
         self.differentiating = False  # whether torch.autograd.grad is running, which adds to no `.grad`
 
 
@@ -47,3 +50,10 @@ thread = _InModels()
 def engine_of(module: nn.Module) -> Engine | None:
     reference = Models.current.engines.get(module)
     return reference() if reference else None
+
+
+def existing(cls: type[T]) -> list[T]:
+    """All instances, or none if nothing has been partitioned yet."""
+    from deepspeed.runtime.zero import Init
+
+    return [obj for obj in gc.get_objects() if issubclass(type(obj), cls)] if Init.param_id else []

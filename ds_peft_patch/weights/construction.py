@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,11 +10,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch.distributed as dist
 from torch import nn
 
+from ds_peft_patch.ranks.peers import Peers
 from ds_peft_patch.upstream import Init
-from ds_peft_patch.weights.state import thread
+from ds_peft_patch.weights.state import Weights, thread
 from ds_peft_patch.wrapping import replaced
 
 _INTEGRATION = "transformers.integrations.deepspeed"
+_HEAP_STEP = 1 << 23  # bytes
 
 
 def active_init() -> Init | None:
@@ -25,6 +28,23 @@ def active_init() -> Init | None:
 def group_for_new_weights() -> dist.ProcessGroup:
     init = active_init()
     return (init and init.ds_process_group) or dist.group.WORLD
+
+
+def all_ranks_build(name: str, *, briefly: bool = False) -> bool:
+    """Whether every rank is about to build this model. `briefly` is for one that stock builds without the others."""
+    peers = Peers.current
+    if not dist.is_initialized():
+        return not briefly
+    if channel := peers.connected(group := group_for_new_weights()):
+        return len(channel.together(f"loading {name}", name, patient=not briefly).notes) == channel.size
+    return bool(peers.channels) or group is not dist.group.WORLD or peers.early.all_come(name, briefly=briefly)
+
+
+def init_of_live_config(**options: object) -> Init:
+    """Not yet entered."""
+    from deepspeed.runtime import zero
+
+    return zero.Init(config_dict_or_path=sys.modules[_INTEGRATION].deepspeed_config(), **options)
 
 
 def is_config_live() -> bool:
@@ -73,3 +93,12 @@ def deferred(init: Init, existing: nn.Module, result: nn.Module) -> Iterator[Non
     with suspended():
         yield
     init._convert_to_zero_parameters([p for p in result.parameters() if p not in before and not p.is_meta])
+
+
+def return_heap(freed: int) -> None:
+    """After a whole weight of so many bytes has gone. Between the shards, glibc would keep about all that it had."""
+    weights = Weights.current
+    weights.freed += freed
+    if weights.freed >= _HEAP_STEP:
+        weights.freed = 0
+        getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)

@@ -24,6 +24,9 @@ class Weights:
         self.cast: weakref.WeakSet[Weight] = weakref.WeakSet()  # those that a cast has moved out of optimizer slots
         self.intercept: Callable[[Weight], object] | None = None  # makes a new weight answer for the whole
         self.exposed: dict[Weight, tuple[Tensor, int]] = {}  # whole copies behind raw pointers, and their checksums
+        # Does this rank's part of a save that another has begun alone, and returns why that has failed, or "".
+        self.on_commission: Callable[[Weight, str], str] = lambda *_: "the patch checkpoints is off"
+        self.freed = 0  # bytes, while models were built, since the heap was last returned to the system
         self.streams: Streams | None = None  # on a GPU
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ds_peft_patch.ranks.channel import Channel
+from ds_peft_patch.ranks.channel import COMMISSION, Channel
 from ds_peft_patch.ranks.counter import Counts
 from ds_peft_patch.ranks.peers import Peers
 from ds_peft_patch.ranks.rounds import Route
@@ -273,11 +273,16 @@ class _ShardServer:
     def prepare(self, ids: Sequence[int], route: Route | None) -> Gather:
         return Gather([weight for weight in map(self._find, ids) if weight], self._channel, route)
 
-    def summarize(self, weight_id: int, statistic: str, entered: Counts | None) -> float | list[float]:
+    def summarize(self, weight_id: int, statistic: str, entered: Counts | None) -> float | list[float] | str:
         weight = self._find(weight_id)
         assert weight
         if entered is None:
             return partials.of_shard(weight.shard, statistic)
+        if statistic.startswith(COMMISSION) and isinstance(weight, Weight):
+            with streams.beside_compute(self._channel, entered):
+                return Weights.current.on_commission(weight, statistic.removeprefix(COMMISSION))
+        if statistic.startswith(COMMISSION):
+            return "that model no longer exists"
         of_each = statistic.startswith("each ") and isinstance(weight, Gradient)
         results = []
         for shard in weight.store.shards().values() if of_each else [weight.shard]:  # type: ignore[union-attr]

@@ -1,9 +1,9 @@
 """`engine.load_checkpoint` on another number of ranks, and DeepSpeed's other loaders."""
 
+import contextlib
 import copy
 import os
 import shutil
-import threading
 import warnings
 
 import deepspeed
@@ -14,7 +14,7 @@ import torch.distributed as dist
 import transformers
 from accelerate import Accelerator, DeepSpeedPlugin
 from deepspeed.utils.zero_to_fp32 import load_state_dict_from_zero_checkpoint
-from harness import same, weights
+from harness import MemoryPeak, same, weights
 from resuming import adam, contents, distance, masters, moments, on_ranks, same_batch, start, train
 
 import ds_peft_patch
@@ -342,14 +342,9 @@ def test_accelerate_load_state(tmp_path):
     same(torch.load(tmp_path / "2.0"), torch.load(tmp_path / "0.0"))
 
 
-def resident_bytes():
-    with open("/proc/self/status") as status:
-        return 1024 * next(int(line.split()[1]) for line in status if line.startswith("VmRSS"))
-
-
 @pytest.mark.cpu("reads the host's memory")
 def test_a_rank_needs_memory_for_its_share(tmp_path):
-    """The checkpoint has three tensors for each weight. A rank maps its share of those, and allocates that of two."""
+    """The checkpoint has three tensors for each weight. A rank has its masters already, and allocates two moments."""
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": int(os.environ.get("LAYERS", "12"))}
 
     def engine_of(job):
@@ -361,20 +356,41 @@ def test_a_rank_needs_memory_for_its_share(tmp_path):
         engine.save_checkpoint(tmp_path)
 
     def second(job):
-        engine, done = engine_of(job), threading.Event()
-        seen = [resident_bytes()]
-
-        def watch():
-            while not done.wait(0.002):
-                seen.append(resident_bytes())
-
-        threading.Thread(target=watch, daemon=True).start()
-        engine.load_checkpoint(tmp_path)
-        done.set()
-        return max(seen) - seen[0]
+        engine = engine_of(job)
+        with MemoryPeak() as peak:
+            engine.load_checkpoint(tmp_path)
+        return peak.bytes
 
     on_ranks(2, tmp_path, first)
     size = sum(path.stat().st_size for path in tmp_path.glob("*/*.pt"))
     needed = max(on_ranks(4, tmp_path, second))
     print(f"{needed >> 20} MB for a checkpoint of {size >> 20} MB")
-    assert needed < size * 5 / 3 / 4 * 1.3
+    assert needed < size * 2 / 3 / 4 * 1.2
+
+
+@pytest.mark.zero3(world_size=3)
+@pytest.mark.parametrize("others", ["in a barrier", "training"])
+def test_one_rank_saves_a_checkpoint(job, others):
+    train(engine := start(job.configure(threshold=100), built(job)), range(2))
+    want = masters(engine.module), moments(engine.module), weights(engine.module)
+    if job.rank == 0:
+        engine.save_checkpoint(job.folder, client_state={"epoch": 3})
+    train(engine, [2] * (others == "training"))
+    dist.barrier()
+    with ds_peft_patch.disabled() if tiny.device() == "cpu" and not tiny.OLD_STACK else contextlib.nullcontext():
+        _, own = (engine := start(job, built(job, 1))).load_checkpoint(job.folder)
+        same((masters(engine.module), moments(engine.module), weights(engine.module)), want, 0)
+    assert (own["epoch"], engine.global_steps) == (3, 2)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_a_lone_save_that_cannot_be_made_raises(job):
+    engine = start(job, built(job))
+    if job.rank == 0:
+        (job.folder / "global_step0/zero_pp_rank_1_mp_rank_00_model_states.pt").mkdir(parents=True)
+        with pytest.raises(ds_peft_patch.PeerError, match="rank 1 failed while saving"):
+            engine.save_checkpoint(job.folder)
+        assert not (job.folder / "latest").exists()
+        with pytest.raises(ds_peft_patch.RankMismatchError):
+            engine.save_checkpoint(job.folder, client_state={"generator": torch.get_rng_state()})
+    dist.barrier()

@@ -28,6 +28,13 @@ SETTINGS = {
 
 
 class Trainer(tiny.Trainer):
+    def create_optimizer(self, *args):
+        """transformers 4 makes its scheduler before DeepSpeed drops an empty group, which newer torch refuses."""
+        optimizer = super().create_optimizer(*args)
+        if tiny.OLD_STACK and self.is_deepspeed_enabled:
+            optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
+        return optimizer
+
     def compute_loss(self, model, inputs, return_outputs=False, **_):
         loss = same_batch(model, self.state.global_step) * (1 if model.training else self.state.global_step)
         return (loss, {"logits": loss[None]}) if return_outputs else loss
@@ -36,9 +43,9 @@ class Trainer(tiny.Trainer):
 class Snapshots(tf.TrainerCallback):
     """What the optimizer has as the third step begins."""
 
-    def on_step_begin(self, args, state, control, model, optimizer, **_):
-        if state.global_step == 2 and self.wanted:
-            self.halfway = masters(model), moments(model, optimizer)
+    def on_step_begin(self, args, state, control, model, **_):
+        if state.global_step == 2 and self.trainer:
+            self.halfway = masters(model), moments(model, self.trainer.optimizer)
 
 
 def with_norm(model):
@@ -70,9 +77,9 @@ def run(folder, name, ranks, resume=None, adapt=with_norm, settings=(), plugin=T
                 del os.environ[variable]
         args = tf.TrainingArguments(folder / name, deepspeed=config, **given | options)
         model, data = adapt(tiny.LlamaForCausalLM.from_pretrained(folder / "base")), [{"labels": [1]}] * 24
-        (snapshots := Snapshots()).wanted = looks
+        snapshots = Snapshots()
         trainer = Trainer(model, args, train_dataset=data, eval_dataset=data[:6], callbacks=[snapshots])
-        trainer.model_accepts_loss_kwargs = False
+        trainer.model_accepts_loss_kwargs, snapshots.trainer = False, looks and trainer
         trainer.train(resume_from_checkpoint=resume and str(folder / resume))
         result = getattr(snapshots, "halfway", None), masters(model), weights(model)
         torch.save(result, folder / f"{name}.{job.rank}")

@@ -203,3 +203,61 @@ def test_causes_are_named(check, adapter, capfd):
     for path, cause in ((adapter.parent, "checkpoint-10, checkpoint-9"), ("someone/some-lora", "name on the hub")):
         assert cli.main(["check", str(path)]) == 2
         assert cause in capfd.readouterr().err
+
+
+RENAMINGS = {
+    "as saved": lambda name: name,
+    "under DDP": lambda name: f"module.{name}",
+    "compiled": lambda name: name.replace("model.model.", "model._orig_mod.model."),
+    "no prefix": lambda name: name.removeprefix("base_model.model."),
+    "wrapped twice": lambda name: f"base_model.model.{name}",
+    "named default": lambda name: name.replace(".weight", ".default.weight"),
+    "named otherwise": lambda name: name.replace(".weight", ".style.weight"),
+    "not targeted": lambda name: name.replace("v_proj", "k_proj"),
+}
+CONFIGS = {"empty": "{}", "unknown tuner": '{"peft_type": "NEXT"}', "no tuner": '{"r": 3, "peft_type": null}'}
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("has_base", [True, False])
+@pytest.mark.parametrize("case", [*RENAMINGS, *CONFIGS])
+def test_adapter_is_sound_exactly_if_peft_loads_all_of_it(check, base, adapter, case, has_base):
+    want = load_file(file := adapter / "adapter_model.safetensors")
+    want = {name: value.clone() for name, value in want.items()}
+    save_file({RENAMINGS.get(case, str)(name): value for name, value in want.items()}, file)
+    if case in CONFIGS:
+        (adapter / "adapter_config.json").write_text(CONFIGS[case])
+    try:
+        loaded = peft.PeftModel.from_pretrained(tiny.LlamaForCausalLM.from_pretrained(base), adapter)
+        got = peft.get_peft_model_state_dict(loaded)
+        loads = all(torch.equal(got[name], value) for name, value in want.items())
+    except (KeyError, TypeError, ValueError):
+        loads = False
+    if not has_base:
+        base.rename(base.with_name("elsewhere"))
+    assert (not check(adapter)[0]) == loads
+    assert loads == (case == "as saved") or case == "named default"
+
+
+def test_many_findings_are_summed_up(adapter, capfd):
+    edit(adapter, dict.fromkeys(load_file(adapter / "adapter_model.safetensors"), torch.empty(0)))
+    assert cli.main(["check", str(adapter)]) == 1
+    lines = capfd.readouterr().out.splitlines()
+    assert len(lines) == 5
+    assert lines[3].startswith("error: 9 more: the same")
+
+
+def test_meta_and_sparse_tensors(check, tmp_path):
+    torch.save({"weight": torch.ones(2, 2, device="meta")}, tmp_path / "meta.pt")
+    assert "meta device" in check(tmp_path / "meta.pt")[0]["meta.pt"]
+    dense = torch.eye(40).index_put((torch.tensor(33), torch.tensor(2)), torch.tensor(torch.nan))
+    torch.save(
+        {"coo": dense.to_sparse(), "csr": dense.to_sparse_csr(), "sound": torch.eye(3).to_sparse()}, tmp_path / "s.pt"
+    )
+    assert check(tmp_path / "s.pt")[0] == dict.fromkeys(["coo", "csr"], "1 of 1600 values are NaN or infinite")
+
+
+def test_deeply_nested_config(adapter, capfd):
+    (adapter / "adapter_config.json").write_text('{"a":' * 100000 + "1" + "}" * 100000)
+    assert cli.main(["check", str(adapter)]) == 2
+    assert "nested too deeply" in capfd.readouterr().err

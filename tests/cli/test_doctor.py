@@ -137,3 +137,32 @@ def test_limits(tmp_path, capfd, name, content, cause):
     (tmp_path / name).write_text(content)
     assert cli.main(["doctor", str(tmp_path / name)]) == 2
     assert cause in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["zero3", "zero2_offload"])
+def test_recipe_may_name_a_config_of_ms_swift(doctor, name):
+    assert doctor(f"model: base\ndeepspeed: {name}\n", "train.yaml") == {"deepspeed": "note"}
+
+
+def test_recipe_without_deepspeed_gets_no_advice_for_a_config(doctor):
+    assert doctor("model_name_or_path: base\nstage: sft\nbf16: true\n", "train.yaml") == {"deepspeed": "note"}
+
+
+def test_recipe_names_a_file_that_is_no_config(doctor, tmp_path):
+    (tmp_path / "other.json").write_text('{"model_type": "llama"}')
+    assert doctor(f"deepspeed: {tmp_path}/other.json", "train.yaml") == {"other.json": "error"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "says"),
+    [
+        ("config.json", '{"model_type": "llama", "hidden_size": 8}', "a model's config"),
+        ("adapter_config.json", '{"peft_type": "LORA", "r": 8}', "an adapter's config"),
+        ("compose.yaml", "services: {web: {image: x}}", "not recognized"),
+        ("fit.yaml", "model: {lr: 1}\ntrainer: {strategy: deepspeed_stage_3}", "not recognized"),
+    ],
+)
+def test_other_files_are_not_taken_for_a_config(tmp_path, capfd, name, text, says):
+    (tmp_path / name).write_text(text)
+    assert cli.main(["doctor", str(tmp_path / name)]) == 2
+    assert says in capfd.readouterr().err

@@ -81,3 +81,31 @@ def test_full_model_from_the_output_folder(job, build, monkeypatch):
     assert cli.main(["recover", str(job.folder / "run"), str(job.folder / "out")]) == 0
     job.same_weights(job.plain(type(plain), job.folder / "out"), plain)
     assert (job.folder / "out/tokenizer.json").exists()
+
+
+@pytest.mark.zero3(world_size=2)
+def test_lora_without_a_config_is_rebuilt_under_its_own_names(job):
+    """As kohya's scripts and EasyAnimate have it, in a state that accelerate has saved."""
+    layer = torch.nn.ModuleDict({"lora_down": torch.nn.Linear(5, 2, False), "lora_up": torch.nn.Linear(2, 7, False)})
+    layer.register_buffer("alpha", torch.tensor(4.0))
+    plain, network = job.module_pair(lambda: torch.nn.ModuleDict({"lora_unet__blocks_0_to_q": layer}))
+    want = {name: value.clone() for name, value in network.state_dict().items()}
+    job.engine(network).save_checkpoint(job.folder / "state", "pytorch_model")
+    if job.rank == 0:
+        assert cli.main(["recover", str(job.folder / "state"), str(job.folder / "out")]) == 0
+        same(saved(job.folder / "out"), want, 0)
+        assert want.keys() == plain.state_dict().keys()
+
+
+def test_binary_latest_and_looping_links(tmp_path, capfd):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/latest").write_bytes(b"\xff\x00\x80")
+    (tmp_path / "loop").symlink_to("loop")
+    for arguments, says in (
+        ("recover run out", "latest is cut off"),
+        ("recover loop out", "loop"),
+        ("check loop", "loop"),
+    ):
+        command, *paths = arguments.split()
+        assert cli.main([command, *(str(tmp_path / path) for path in paths)]) == 2
+        assert says in capfd.readouterr().err

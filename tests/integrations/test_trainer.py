@@ -109,3 +109,13 @@ def test_evaluation_before_training(job):
         results.append(weights(trainer.model))
     same(*results)
     assert trainer.evaluate(trainer.train_dataset[:2])["eval_loss"] < before
+
+
+@pytest.mark.zero3(world_size=2)
+def test_resume_from_the_adapter_alone(job):
+    load, options = loader(job, tiny.lora), {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}
+    for name, resume in (("run", None), ("resumed", str(job.folder / "run/checkpoint-2"))):
+        trainer = tiny.trainer(load, job.folder / name, copy.deepcopy(job.config), save_only_model=True, **options)
+        trainer.train(resume_from_checkpoint=resume)
+        dist.barrier()
+    same(saved(job.folder / "resumed/checkpoint-4"), saved(job.folder / "run/checkpoint-4"))

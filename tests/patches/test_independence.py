@@ -18,9 +18,9 @@ from ds_peft_patch.patching import patcher
 NAMES = list(ds_peft_patch.status())
 # The table in docs/patches.md.
 NEEDED_BY = {
-    "engine_tracking": "engineless_forward gradients block_fetch dtype_cast true_weights trainer_evaluate",
+    "engine_tracking": "engineless_forward gradients block_fetch dtype_cast true_weights trainer_evaluate checkpoints",
     "gradients": "lockstep",
-    "engineless_forward": "generate",
+    "engineless_forward": "generate four_bit_load",
     "true_weights": "load_state_dict safetensors_save num_parameters easyanimate",
     "load_state_dict": "diffusers_load",
 }
@@ -74,7 +74,7 @@ def test_the_others_work(job, name, way):
         os.environ["DS_PEFT_PATCH_SKIP"] = name
     else:  # The check beforehand finds nothing, so what is in force by then must come off again.
         patch.installs(next(iter(patch.sources), "deepspeed"))(failing)
-        off = set(NAMES) - {"single_rank"} if patch.part_of else off
+        off = set(NAMES) - {"single_rank", "trainer_checkpoints"} if patch.part_of else off
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         ds_peft_patch.enable()

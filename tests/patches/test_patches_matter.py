@@ -9,8 +9,9 @@ import deepspeed
 import pytest
 import tiny
 from architectures import test_architectures
+from checkpoints import test_engine_resume
 from harness import Job
-from integrations import test_merge, test_pretrained, test_trainer, test_tuners
+from integrations import test_large_models, test_merge, test_pretrained, test_trainer, test_tuners
 from saving import test_saving
 from step import (
     test_budget,
@@ -88,10 +89,14 @@ WITNESSES = {
     "diffusers_ema": Witness(test_writes.test_moving_averages_of_diffusers_and_torch, [], "name 'deepspeed' is not"),
     "safetensors_save": Witness(test_reads.test_safetensors_holds_no_whole_weight_afterwards, [], "assert not"),
     "torch_compile": Witness(test_autograd.test_compiled_engine_and_compiled_function, [], "_dynamo"),
+    "checkpoints": Witness(test_engine_resume.test_one_rank_saves_a_checkpoint, ["in a barrier"], "RankMismatchError"),
+    "trainer_checkpoints": Witness(test_trainer.test_resume_from_the_adapter_alone, [], "valid checkpoint"),
+    "four_bit_load": Witness(test_large_models.test_four_bit_model_is_partitioned_as_it_loads, [False], "assert"),
+    "easyanimate": Witness(test_large_models.test_easyanimates_loader_partitions, [], "assert all"),
     "single_rank": Witness(test_launchers.test_trainer_without_a_launcher, [], "No module named 'mpi4py'"),
 }
 HANGS = {"generate", "from_pretrained"}
-RETIRED = {"num_parameters", "easyanimate"}  # true_weights does their work
+RETIRED = {"num_parameters"}  # true_weights does its work
 NEEDED_HERE = {
     "gather_wait": tiny.older(deepspeed, "0.17"),
     "linear_bias": tiny.older(deepspeed, "0.17"),

@@ -87,11 +87,9 @@ def _gather_if_partitioned(
 
 @PEFT_CREATE.wraps("peft.tuners.trainable_tokens.layer:TrainableTokensLayer.update_layer")
 def _copy_token_rows(call: Call[None], layer: BaseTunerLayer, /) -> None:
-    """PEFT's own route for ZeRO-3 demands CUDA, and is taken by the global config."""
-    if not (weights := weights_in(layer.get_base_layer())):
-        return call()
+    """PEFT's own route for ZeRO-3 demands CUDA, and is taken by the global config, also for a whole table."""
     with (
-        gather.held(weights, "creating trainable tokens", Hold.READ),
+        gather.held(weights_in(layer.get_base_layer()), "creating trainable tokens", Hold.READ),
         replaced(layer, "_collect_token_weights", lambda weight, rows, *_: weight[rows].clone()),
     ):
         return call()

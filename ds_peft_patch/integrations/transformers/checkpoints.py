@@ -13,7 +13,7 @@ from ds_peft_patch.checkpoints import into_whole, optimizers, trainer_files, who
 from ds_peft_patch.checkpoints.contents import Checkpoint, Stored, bare, some, tensors_of
 from ds_peft_patch.checkpoints.zero_files import ZeroFiles
 from ds_peft_patch.errors import CheckpointError, warn_once
-from ds_peft_patch.patches import LOAD_CHECKPOINT, TRAINER_CHECKPOINTS
+from ds_peft_patch.patches import CHECKPOINTS, TRAINER_CHECKPOINTS
 from ds_peft_patch.upstream import DeepSpeedEngine, Trainer
 from ds_peft_patch.wrapping import Call, replaced
 
@@ -100,7 +100,7 @@ def _load_scaler(call: Call[None], trainer: Trainer, /) -> None:
 
 
 def _is_restorable(engine: DeepSpeedEngine) -> bool:
-    if not LOAD_CHECKPOINT.on or not hasattr(type(engine), "load_checkpoint"):
+    if not CHECKPOINTS.on or not hasattr(type(engine), "load_checkpoint"):
         return False
     from ds_peft_patch.checkpoints.into_shards import can_restore
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 from typing import Any
 
-import torch.distributed as dist
+from torch import Tensor
 
 from ds_peft_patch import activity
 from ds_peft_patch.patches import FROM_PRETRAINED, LOAD_ADAPTER
@@ -50,12 +51,7 @@ def _build(call: Call[T], cls: type[PreTrainedModel], /) -> T:
 
 
 def _require_all_ranks(cls: type[PreTrainedModel]) -> None:
-    peers = Peers.current
-    if channel := peers.connected(group := construction.group_for_new_weights()):
-        all_come = len(channel.together(f"loading {cls.__name__}", cls.__name__, patient=True).notes) == channel.size
-    else:
-        all_come = bool(peers.channels) or group is not dist.group.WORLD or peers.early.all_come(cls.__name__)
-    if not all_come:
+    if not construction.all_ranks_build(cls.__name__):
         raise _Alone
 
 
@@ -71,6 +67,20 @@ def _load(call: Call[Any], model_to_load: PreTrainedModel, state_dict: StateDict
     if found := {key: state[key] for key in sorted(missing & state.keys())}:
         errors += call(state_dict=found, load_config=None)[0]
     return errors, missing - found.keys()
+
+
+@FROM_PRETRAINED.wraps("transformers.integrations.deepspeed:_apply_weight_conversions_to_state_dict", optional=True)
+def _convert(call: Call[StateDict | Iterator[StateDict]]) -> StateDict | Iterator[StateDict]:
+    """It joins a layer's experts into one tensor. Earlier releases of 5.x return all layers at once."""
+
+    def one_by_one(parts: Iterator[StateDict]) -> Iterator[StateDict]:
+        for part in parts:
+            size = sum(value.nbytes for value in part.values() if isinstance(value, Tensor))
+            yield part
+            del part
+            construction.return_heap(size)
+
+    return result if isinstance(result := call(), dict) else one_by_one(result)
 
 
 def _fitting(model: PreTrainedModel, state: StateDict) -> StateDict:

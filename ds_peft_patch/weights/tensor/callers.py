@@ -23,6 +23,7 @@ _PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
 _AGENTS = (
     "torch", "copy", "contextlib", "pickle", "dill", "ds_peft_patch", "deepspeed.comm", "deepspeed.utils.nvtx",
     "deepspeed.runtime.zero.linear", "deepspeed.checkpoint.utils", "deepspeed.runtime.utils",
+    "deepspeed.utils.zero_to_fp32",
 )  # fmt: skip
 # Dynamo's guards look at the real tensor, so its tracing must too.
 _COMPILER = ("torch._dynamo.", "torch._subclasses.", "torch.fx.")
