@@ -31,7 +31,7 @@ class Trainer(tiny.Trainer):
     def create_optimizer(self, *args):
         """transformers 4 makes its scheduler before DeepSpeed drops an empty group, which newer torch refuses."""
         optimizer = super().create_optimizer(*args)
-        if tiny.OLD_STACK and self.is_deepspeed_enabled:
+        if tiny.OLD_STACK and self.is_deepspeed_enabled and hasattr(optimizer, "param_groups"):
             optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
         return optimizer
 
