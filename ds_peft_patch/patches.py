@@ -72,7 +72,7 @@ _RESUMING = {_TRAINER: ".integrations.transformers.checkpoints"}
 TRAINER_CHECKPOINTS = Patch(patcher, "trainer_checkpoints", _RESUMING, standalone=True, on_all_ranks=True)
 DIFFUSERS_LOAD = _integration("diffusers_load", {_DIFFUSERS: "diffusers"}, LOAD_STATE_DICT)
 EASYANIMATE = _integration("easyanimate", {"torch": "easyanimate"}, TRUE_WEIGHTS)
-DIFFUSERS_EMA = _integration("diffusers_ema", {_DIFFUSERS: "diffusers"})
+DIFFUSERS_EMA = _integration("diffusers_ema", dict.fromkeys([_DIFFUSERS, "diffusers.training_utils"], "diffusers"))
 
 GATHER_WAIT = _fix("gather_wait", on_all_ranks=True)
 LINEAR_BIAS = _fix("linear_bias")

@@ -234,6 +234,8 @@ class Patcher:
     def _module(self, name: str) -> ModuleType | None:
         """The module, once it has run to its end."""
         if name not in self._imported:  # A post-import hook cannot be withdrawn, so there is one and it checks again.
+            if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+                return None  # wrapt would call the hook at once, on half a module. The next update looks again.
             self._imported[name] = False
             wrapt.register_post_import_hook(functools.partial(self._on_import, name), name)
         return sys.modules.get(name) if self._imported[name] else None

@@ -65,6 +65,18 @@ def test_changed_target_takes_down_its_whole_patch_and_those_that_need_it(librar
     patcher.disable()
 
 
+def test_target_that_is_named_in_the_middle_of_its_import(library, monkeypatch):
+    """As diffusers' `training_utils` is, which imports the module that brings its patch in."""
+    patcher = Patcher()
+    patch = Patch(patcher, "patch")
+    patcher.enable()
+    monkeypatch.setattr(sys, "declare", lambda: patch.wraps("halfway:target")(doubled), raising=False)
+    module = library("halfway", "import sys; sys.declare()\ndef target(argument=0): return 1")()
+    patcher.start()
+    assert (module.target(), patcher.status()["patch"].state) == (2, "applied")
+    patcher.disable()
+
+
 def test_change_in_one_library_leaves_a_patch_on_for_the_others(library):
     sound, changed = library("sound", "def target(argument=0): return 1"), library("changed", "")
     patcher = Patcher()
@@ -115,7 +127,7 @@ def test_core_starts_whole_or_not_at_all(job):
         told = ds_peft_patch.status()
         assert job.partition(torch.nn.Linear(2, 2)).weight.shape == (0,)
     assert [warning.category for warning in warned].count(ds_peft_patch.PatchWarning) == 1
-    assert [name for name, status in told.items() if status.state != "failed"] == ["single_rank"]
+    assert {name for name, status in told.items() if status.state != "failed"} == {"single_rank", "trainer_checkpoints"}
     assert ds_peft_patch.status() == told
     assert (engine.forward, optimizer.step, torch.nn.Module._apply) == originals
 
