@@ -25,6 +25,8 @@ NAMES = {
     "torch.distributed": """distributed_c10d._get_default_store distributed_c10d._world.pg_group_ranks
         ProcessGroupGloo._get_sequence_number_for_group ProcessGroup._allgather_base ProcessGroup._get_backend
         ProcessGroup._device_types""",
+    "deepspeed.runtime.engine": """DeepSpeedEngine._load_checkpoint DeepSpeedEngine._get_all_ckpt_names
+        DeepSpeedEngine._get_zero_frozen_param_attributes""",
     "deepspeed.comm.torch": "build_shm_op",
     f"{ZERO}.partition_parameters": """Init._convert_to_deepspeed_param Init._convert_to_zero_parameters Init.param_id
         top_level_context Init.patch_init_and_builtins Init.unpatch_init_and_builtins""",
