@@ -4,7 +4,8 @@ PYTHON ?= python3
 VENV := .venv-$(STACK)
 BIN := $(VENV)/bin
 PINS := requirements/$(STACK).txt
-PROGRAMS ?= $(basename $(notdir $(wildcard requirements/programs/*.txt)))
+# EasyAnimate is no package, so it runs only if EASYANIMATE names a checkout.
+PROGRAMS ?= $(filter-out $(if $(EASYANIMATE),,easyanimate),$(basename $(notdir $(wildcard requirements/programs/*.txt))))
 # Most of the installed modules are never imported, so Python compiles each on first use, and keeps the result.
 INSTALL := $(BIN)/pip install -qq --no-compile
 unexport PYTHONDONTWRITEBYTECODE
@@ -82,11 +83,13 @@ wheels:
 
 venv: $(VENV)/.test
 
-# torch goes first, as DeepSpeed's build looks for it.
-$(VENV)/.demo: setup.cfg setup.py $(PINS)
+# torch goes first, as DeepSpeed's build looks for it. What is in a .bare file would bring packages that need CUDA.
+BARE := $(wildcard $(PINS:.txt=.bare))
+$(VENV)/.demo: setup.cfg setup.py $(PINS) $(BARE)
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) $$(head -n 1 $(PINS))
 	$(INSTALL) -r $(PINS) -e .
+	$(if $(BARE),$(INSTALL) --no-deps -r $(BARE))
 	touch $@
 
 $(VENV)/.test: $(VENV)/.demo requirements/$(STACK)-test.txt requirements/tools.txt requirements/unsupported.txt

@@ -1,6 +1,7 @@
 """Writes the tiny models and the data that the programs train on."""
 
 import json
+from pathlib import Path
 
 import torch
 import transformers as tf
@@ -58,3 +59,7 @@ def _write_data(folder):
         "dpo": file | {"ranking": True, "columns": {"query": None} | {key: key for key in tables["preferences"][0]}},
     }
     (folder / "dataset_info.json").write_text(json.dumps(catalogue))  # LLaMA-Factory's
+
+
+if __name__ == "__main__":
+    write(Path())

@@ -1,6 +1,12 @@
 """What a Trainer under DeepSpeed needs on a machine with no GPU, with the plugin or without."""
 
+import importlib
+import os
+
 import wrapt
+
+for name in os.environ.get("STAND_INS", "").split():
+    importlib.import_module(f"for_{name}")
 
 
 @wrapt.when_imported("deepspeed.comm.torch")
