@@ -1,25 +1,18 @@
-"""Takes a tuner through PEFT's life cycle, unpartitioned and partitioned, and compares each step.
-
-`python tests/battery.py` rewrites the table in docs/tuners.md from the results.
-"""
+"""Takes a tuner through PEFT's life cycle, unpartitioned and partitioned, and compares each step."""
 
 import copy
 import dataclasses
 import functools
-import re
-import tempfile
-from pathlib import Path
 
 import peft
 import tiny
 import torch
 import torch.distributed as dist
-from harness import Job, gathered_names, same, saved, weights
+from harness import gathered_names, same, saved, weights
 from peft.mapping import PEFT_TYPE_TO_CONFIG_MAPPING
 
 import ds_peft_patch
 
-TABLE = Path(__file__).parents[1] / "docs" / "tuners.md"
 STEPS = ["create", "train", "save", "load", "merge", "unmerge", "unload"]
 LINEAR = {"target_modules": ["q_proj", "down_proj"]}
 PROMPT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}
@@ -194,27 +187,3 @@ def run(job, name):
                 raise AssertionError(f"{STEPS[index]}: {error}") from error
             results[STEPS[index]] = "n/a" if want is None else "yes"
     return results
-
-
-def row(name, results):
-    return f"| {name} | {' | '.join(results.values())} |"
-
-
-def main():
-    import ds_peft_patch_launcher as launcher
-    from pytest_ds_peft_patch import plugin
-
-    rows = []
-    for name in CASES:
-        with tempfile.TemporaryDirectory() as folder:
-            job = Job(plugin.default_config(), Path(folder))
-            outcome = launcher.run_forked(functools.partial(run, job, name), 2, 120)
-        assert outcome.ok, outcome.report()
-        rows.append(row(name, outcome.ranks[0].value))
-        print(rows[-1])
-    table = "\n".join([f"| tuner | {' | '.join(STEPS)} |", "|---" * (len(STEPS) + 1) + "|", *rows])
-    TABLE.write_text(re.sub(r"\| tuner \|.*\n(\|.*\n)*", table + "\n", TABLE.read_text()))
-
-
-if __name__ == "__main__":
-    main()

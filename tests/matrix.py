@@ -1,4 +1,4 @@
-"""Runs the quick tests on a spread of versions, and prints the table of docs/clusters.md."""
+"""Runs the quick tests on a spread of versions, and prints the table of docs/support.md."""
 
 import os
 import subprocess

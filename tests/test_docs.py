@@ -1,6 +1,9 @@
 """The code in the manual runs, and does what the manual says."""
 
+import contextlib
 import copy
+import functools
+import json
 import math
 import os
 import re
@@ -12,6 +15,7 @@ import pytest
 import tiny
 import torch
 import torch.distributed as dist
+import transformers
 from harness import same, saved, weights
 
 import ds_peft_patch
@@ -23,14 +27,32 @@ def snippets(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+@pytest.mark.cpu
 @pytest.mark.zero3(world_size=2)
-def test_readme_prints_what_it_says():
-    script, printed = snippets("README.md")[0], []
-    exec(script, {"print": printed.append})
-    with ds_peft_patch.disabled(), pytest.raises(RuntimeError, match="'weight' must be 2-D"):
-        exec(script, {"print": printed.append})
-    assert printed == [(1000, 64), (2, 64), (0,)]
-    assert all(str(shape) in (ROOT / "README.md").read_text() for shape in printed)
+@pytest.mark.parametrize("on", [True, False])
+def test_readme(job, monkeypatch, on):
+    monkeypatch.chdir(job.folder)
+    monkeypatch.setattr(
+        transformers, "TrainingArguments", functools.partial(transformers.TrainingArguments, use_cpu=True)
+    )
+    config = json.loads((ROOT / "examples/zero3.json").read_text())
+    config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+    script = snippets("README.md")[0].replace('"zero3.json"', repr(config))
+    base, ids = job.save(tiny.llama()), tiny.ids()[0].tolist()
+    names = {"base": base, "dataset": [{"input_ids": ids, "labels": ids}] * 32}
+    if not on:
+        with ds_peft_patch.disabled(), contextlib.suppress(RuntimeError, ValueError):
+            exec(script, names)
+        dist.barrier()
+        assert not any(value.numel() for value in saved(job.folder / "adapter").values())
+        return
+    exec(script, names)
+    with ds_peft_patch.unpartitioned():
+        plain, merged = (job.plain(tiny.LlamaForCausalLM, path) for path in (base, job.folder / "merged"))
+        untrained = plain.model.layers[0].self_attn.v_proj.weight.clone()
+        want = peft.PeftModel.from_pretrained(plain, "adapter").merge_and_unload()
+    assert (want.model.layers[0].self_attn.v_proj.weight - untrained).abs().max() > 1e-5
+    same(merged.state_dict(), want.state_dict(), 1e-7)
 
 
 @pytest.mark.zero3(world_size=2)
@@ -75,11 +97,10 @@ def test_weights_and_patches(job, monkeypatch):
     dist.barrier()
     now = weights(model)
     assert len(names["decayed"]) == sum(param.ndim >= 2 for param in plain.parameters())
-    assert now["lm_head.weight"][0].eq(1).all()
     assert now["lm_head.weight"][-2:].eq(0).all()
     same(torch.load("trained.pt"), now, 0)
-    same(torch.load("model.pt")["lm_head.weight"][1:-2], now["lm_head.weight"][1:-2], 0)
-    same(names["logits"][:, 0], names["hidden"].sum(1))
+    same(torch.load("model.pt")["lm_head.weight"][:-2], now["lm_head.weight"][:-2], 0)
+    same(names["logits"], names["hidden"] @ torch.load("model.pt")["lm_head.weight"].T)
 
 
 @pytest.mark.zero3(world_size=2)
@@ -97,13 +118,8 @@ def test_limits_of_weights_and_their_remedies(job):
             p.detach().cpu().numpy()[0] = 1
 
 
-@pytest.mark.zero3(world_size=2)
-def test_tuners(job, monkeypatch):
-    monkeypatch.chdir(job.folder)
-    plain, base = job.pair()
-    names = {"peft": peft, "base": base, "fresh_base": job.partitioned(type(plain), job.folder / "base")}
-    exec(snippets("docs/tuners.md")[0], names)
-    job.same_weights(names["merged"], peft.PeftModel.from_pretrained(plain, "adapter").merge_and_unload())
+def test_every_patch_is_listed():
+    assert not [name for name in ds_peft_patch.status() if f"`{name}`" not in (ROOT / "docs/patches.md").read_text()]
 
 
 @pytest.mark.parametrize("page", ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))])

@@ -1,1 +1,1 @@
-"""Agreement between ranks, by the protocol in docs/lockstep.md. Nothing here knows DeepSpeed."""
+"""Agreement between ranks, by the protocol in docs/ranks.md. Nothing here knows DeepSpeed."""

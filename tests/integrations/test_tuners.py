@@ -10,6 +10,9 @@ import torch
 from ds_peft_patch.versions import TESTED
 
 NEWEST = peft.__version__.startswith("{}.{}.".format(*TESTED["peft"][1]))
+UNMERGEABLE = """ADAPTION_PROMPT CARTRIDGE CPT LILY MULTITASK_PROMPT_TUNING POLY PREFIX_TUNING PROMPT_TUNING P_TUNING
+    SHADOW"""
+NOT_IN_PEFT = {name: ["merge", "unmerge", "unload"] for name in UNMERGEABLE.split()} | {"OSF": ["unmerge"]}
 
 
 @pytest.mark.zero3(world_size=2)
@@ -18,11 +21,9 @@ def test_life_cycle(job, name):
     if tiny.on_standin() and name in ("FROD", "SHIRA"):
         pytest.skip("the stand-in has no sparse tensors")
     results = battery.run(job, name)
-    print(battery.row(name, results))
+    assert "refused" not in results.values()
     if NEWEST:
-        assert battery.row(name, results) in battery.TABLE.read_text(), "run tests/battery.py to renew the table"
-    else:
-        assert "refused" not in results.values()
+        assert [step for step, result in results.items() if result == "n/a"] == NOT_IN_PEFT.get(name, [])
 
 
 @pytest.mark.zero3(world_size=2)
