@@ -39,6 +39,17 @@ def test_one_line_at_the_start_and_one_at_the_end(job, level, monkeypatch):
 
 
 @pytest.mark.zero3(world_size=2)
+def test_a_lone_read_between_steps_is_no_divergence(job):
+    engine = job.engine(model := job.pair(tiny.llama)[1])
+    for _ in range(2):
+        job.train(engine, steps=1)
+        if job.rank == 0:
+            assert model.lm_head.weight.norm() > 0
+        dist.barrier()
+    assert "steps in which ranks diverged" not in activity.Activity.current.done
+
+
+@pytest.mark.zero3(world_size=2)
 def test_debug_level_names_the_line_behind_a_gather(job, monkeypatch):
     monkeypatch.setenv("DS_PEFT_PATCH_LOG", "DEBUG")
     lines, (_, model) = output(job, monkeypatch), job.module_pair(tiny.llama)

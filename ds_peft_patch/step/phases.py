@@ -98,6 +98,8 @@ def _forward(method: Method, model: nn.Module, args: tuple[Any, ...], kwargs: di
             return method(model, *args, **kwargs)
         if all_train:
             engine.undo_cast()
+            if engine.lockstep and not engine.runner.expects_backward:
+                engine.lockstep.has_served = False  # A save on one rank between steps does not count as diverging.
         if not recomputes:
             stack.enter_context(failures.in_forward(engine))
             stack.enter_context(engine.runner.forward(all_train))
