@@ -1,11 +1,10 @@
 """What axolotl needs on a CPU."""
 
-import functools
 import os
 
 import wrapt
 
-os.environ["AXOLOTL_DO_NOT_TRACK"] = "1"
+os.environ |= {"AXOLOTL_DO_NOT_TRACK": "1", "LOG_LEVEL": "INFO"}  # It would filter the plugin's log out.
 
 
 @wrapt.when_imported("transformers.training_args")
@@ -17,9 +16,12 @@ def _(module):
         original(*args, **kwargs)
 
 
-@wrapt.when_imported("axolotl.utils.distributed")
+@wrapt.when_imported("accelerate.state")
 def _(module):
-    module.PartialState = functools.partial(module.PartialState, cpu=True)
+    @wrapt.patch_function_wrapper(module, "PartialState.__init__")
+    def of_cpu_ranks(original, _, args, kwargs):
+        """It makes this state itself, and without `cpu` each rank would take itself to be alone."""
+        original(**kwargs | {"cpu": True})
 
 
 @wrapt.when_imported("axolotl.loaders.model")
@@ -34,6 +36,12 @@ def _(module):
             import deepspeed
 
             deepspeed.init_distributed("gloo")
+
+    @wrapt.patch_function_wrapper(module, "ModelLoader._load_adapters")
+    def seeded(original, *_):
+        """Its own seed comes after it has made the adapter."""
+        module.torch.manual_seed(0)
+        return original()
 
 
 @wrapt.when_imported("axolotl.train")
