@@ -170,12 +170,9 @@ class _Load:
             checkpoint.groups = []
         restoration.check(checkpoint)
         known = {restoration.tensors.get(name) for name in checkpoint.values}
-        frozen = {name for name, tensor in restoration.tensors.items() if isinstance(tensor, nn.Parameter)}
-        if (
-            lacking := {name for name in frozen if restoration.tensors[name] not in known}
-            if checkpoint.values
-            else None
-        ):
+        params = {name: tensor for name, tensor in restoration.tensors.items() if isinstance(tensor, nn.Parameter)}
+        lacking = {name for name, param in params.items() if param not in known}
+        if checkpoint.values and lacking:
             saved = whole_files.of_adapters(folder, self._deepspeed.module)
             self._from_adapter = {name: saved[name] for name in lacking & saved.keys() if saved[name].shape.numel()}
             restoration.check(Checkpoint(folder, self._from_adapter))

@@ -1,4 +1,4 @@
-"""Reading the whole weights that transformers or PEFT have saved, one tensor at a time."""
+"""Reading the whole weights that transformers, PEFT or diffusers have saved, one tensor at a time."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ds_peft_patch.checkpoints.contents import Stored, bare, tensors_of
 from ds_peft_patch.errors import CheckpointError
 
 _MODEL = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_ADAPTER = ("adapter_model.safetensors", "adapter_model.bin")
+_ADAPTER = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.safetensors")
 
 
 def of_model(folder: Path) -> dict[str, Stored]:

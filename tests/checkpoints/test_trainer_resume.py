@@ -7,6 +7,7 @@ import os
 import pickle
 import shutil
 
+import diffusers
 import peft
 import pytest
 import tiny
@@ -61,6 +62,7 @@ def injected(model):
 
 def run(folder, name, ranks, resume=None, adapt=with_norm, settings=(), plugin=True, looks=False, **options):
     """Four steps. Returns the masters and moments halfway if it `looks`, the masters at the end, and all weights."""
+    kind = options.pop("trainer", Trainer)
     if not (folder / "base").exists():
         on_ranks(1, folder, lambda job: (torch.manual_seed(0), job.save(tiny.llama())))
 
@@ -78,7 +80,7 @@ def run(folder, name, ranks, resume=None, adapt=with_norm, settings=(), plugin=T
         args = tf.TrainingArguments(folder / name, deepspeed=config, **given | options)
         model, data = adapt(tiny.LlamaForCausalLM.from_pretrained(folder / "base")), [{"labels": [1]}] * 24
         snapshots = Snapshots()
-        trainer = Trainer(model, args, train_dataset=data, eval_dataset=data[:6], callbacks=[snapshots])
+        trainer = kind(model, args, train_dataset=data, eval_dataset=data[:6], callbacks=[snapshots])
         trainer.model_accepts_loss_kwargs, snapshots.trainer = False, looks and trainer
         trainer.train(resume_from_checkpoint=resume and str(folder / resume))
         result = getattr(snapshots, "halfway", None), masters(model), weights(model)
@@ -193,6 +195,72 @@ def test_frozen_weights_are_left_out_where_trainer_leaves_them_out(tmp_path, ada
     assert (content["frozen_param_fragments"] is None) == (adapt is injected)
     if not tiny.on_standin():
         same(run(tmp_path, "stock", 1, "first/checkpoint-2", adapt=adapt, plugin=False)[2], want)
+
+
+class DiffusionTrainer(Trainer):
+    def compute_loss(self, model, inputs, **_):
+        noise = functools.partial(tiny.noise, seed=self.state.global_step)
+        return model(noise(1, 8), 1, noise(1, 8), noise(1, 3, 8))[0].square().mean()
+
+
+class LoraTrainer(DiffusionTrainer):
+    """Trainer would save all of a model that is not transformers'."""
+
+    def save_model(self, output_dir, _internal_call):
+        if self.args.should_save:
+            self.model.save_lora_adapter(output_dir)
+
+
+class PipelineTrainer(DiffusionTrainer):
+    """A pipeline's file puts the part's name before each key."""
+
+    def save_model(self, output_dir, _internal_call):
+        layers = peft.get_peft_model_state_dict(self.model)
+        diffusers.FluxPipeline.save_lora_weights(output_dir, layers, is_main_process=self.args.should_save)
+
+
+def prior(_, frozen="nothing"):
+    torch.manual_seed(5)
+    model = diffusers.PriorTransformer(2, 4, num_layers=1, embedding_dim=8, num_embeddings=3)
+    model.add_adapter(peft.LoraConfig(r=3, target_modules=["to_v"], init_lora_weights=False))
+    for name, param in model.named_parameters():
+        param.requires_grad_(param.requires_grad and frozen not in name)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("trainer", "frozen", "is_small"),
+    [
+        (DiffusionTrainer, "nothing", False),
+        *[(each, "nothing", True) for each in (LoraTrainer, PipelineTrainer)],
+        *[(each, "lora_A", False) for each in (LoraTrainer, PipelineTrainer)],
+    ],
+)
+def test_diffusers_base_is_left_out_where_only_its_lora_is_saved(tmp_path, trainer, frozen, is_small):
+    check_resume(tmp_path, 2, 3, adapt=functools.partial(prior, frozen=frozen), trainer=trainer)
+    content = torch.load(next(tmp_path.glob("first/checkpoint-2/*/*model_states.pt")), weights_only=False)
+    assert (content["frozen_param_fragments"] is None) == is_small
+
+
+class ScalingTrainer(Trainer):
+    """accelerate makes a loss scaler only on a GPU."""
+
+    def create_accelerator_and_postprocess(self):
+        super().create_accelerator_and_postprocess()
+        self.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
+
+
+@pytest.mark.cpu("torch's loss scaler does not know the stand-in")
+def test_loss_scale_goes_between_accelerate_and_deepspeed(tmp_path):
+    def arguments(ranks):
+        return {"settings": {"fp16": True}, "fp16": True} if ranks else {"trainer": ScalingTrainer}
+
+    for first, second in ((0, 2), (2, 0)):
+        run(tmp_path, f"from{first}", first, **arguments(first))
+        run(tmp_path, f"on{second}", second, f"from{first}/checkpoint-2", **arguments(second))
+    content = torch.load(next(tmp_path.glob("on2/checkpoint-4/*/*optim_states.pt")), weights_only=False)
+    assert content["optimizer_state_dict"]["loss_scaler"].cur_scale == 8
+    assert torch.load(tmp_path / "on0/checkpoint-4/scaler.pt")["scale"] == 64
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,11 @@ def _save(call: Call[None], trainer: Trainer, /, output_dir: str) -> None:
         tensors, saved = restoration.tensors, whole_files.of_adapters(Path(output_dir), trainer.model)
         if not saved or whole_files.of_model(Path(output_dir)):
             return False
-        return not any(name in tensors and not tensors[name].requires_grad for name in saved)
+        if any(name in tensors and not tensors[name].requires_grad for name in saved):
+            return False
+        # Where the file has names of its own, only its size shows a frozen weight.
+        trained = sum(weight.shape.numel() for weight in restoration.trained)
+        return sum(value.shape.numel() for value in saved.values()) <= trained
 
     if not any((restoration := Restoration(engine)).agree(lambda: trainer.args.should_save and is_enough())):
         return call()
