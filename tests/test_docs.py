@@ -100,7 +100,7 @@ def test_weights_and_patches(job, monkeypatch):
     assert now["lm_head.weight"][-2:].eq(0).all()
     same(torch.load("trained.pt"), now, 0)
     same(torch.load("model.pt")["lm_head.weight"][:-2], now["lm_head.weight"][:-2], 0)
-    same(names["logits"], names["hidden"] @ torch.load("model.pt")["lm_head.weight"].T)
+    same(names["logits"], names["hidden"] @ torch.load("model.pt")["lm_head.weight"].to(tiny.device()).T)
 
 
 @pytest.mark.zero3(world_size=2)

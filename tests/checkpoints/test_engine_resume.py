@@ -286,7 +286,7 @@ def test_weights_alone(tmp_path, how):
         with torch.no_grad():
             same_batch(engine, 0)  # What is kept from this must go.
         engine.load_checkpoint(tmp_path, **{how: how == "load_module_only"} if sgd else {"load_module_only": True})
-        want, loss = torch.load(tmp_path / "want.0")
+        want, loss = torch.load(tmp_path / "want.0", "cpu")
         with torch.no_grad():
             assert same_batch(engine, 9).item() == pytest.approx(loss)
         train(engine, range(bool(sgd)))  # A step copies the masters to the shards.
@@ -339,7 +339,7 @@ def test_accelerate_load_state(tmp_path):
 
     on_ranks(2, tmp_path, lambda job: run(job, range(4)))
     on_ranks(3, tmp_path, lambda job: run(job, range(2, 4)))
-    same(torch.load(tmp_path / "2.0"), torch.load(tmp_path / "0.0"))
+    same(torch.load(tmp_path / "2.0", "cpu"), torch.load(tmp_path / "0.0", "cpu"))
 
 
 @pytest.mark.cpu("reads the host's memory")

@@ -152,7 +152,7 @@ def test_optimizer_and_scheduler_from_the_deepspeed_config(tmp_path, first, seco
     resumed, alike = (tmp_path / name / "checkpoint-4" for name in ("second", "alike"))
     if second:
         files = [next(path.glob("*/*rank_0*model_states.pt")) for path in (resumed, alike)]
-        assert len({str(torch.load(path, weights_only=False)["lr_scheduler"]) for path in files}) == 1
+        assert len({str(torch.load(path, "cpu", weights_only=False)["lr_scheduler"]) for path in files}) == 1
     else:
         assert len({str(torch.load(path / "scheduler.pt")["_last_lr"]) for path in (resumed, alike)}) == 1
 
@@ -191,7 +191,7 @@ def test_frozen_rows_of_new_tokens_are_restored(tmp_path, first, second, adapt):
 )
 def test_frozen_weights_are_left_out_where_trainer_leaves_them_out(tmp_path, adapt):
     _, _, want = run(tmp_path, "first", 1, adapt=adapt)
-    content = torch.load(next(tmp_path.glob("first/checkpoint-2/*/*model_states.pt")), weights_only=False)
+    content = torch.load(next(tmp_path.glob("first/checkpoint-2/*/*model_states.pt")), "cpu", weights_only=False)
     assert (content["frozen_param_fragments"] is None) == (adapt is injected)
     if not tiny.on_standin():
         same(run(tmp_path, "stock", 1, "first/checkpoint-2", adapt=adapt, plugin=False)[2], want)
@@ -238,7 +238,7 @@ def prior(_, frozen="nothing"):
 )
 def test_diffusers_base_is_left_out_where_only_its_lora_is_saved(tmp_path, trainer, frozen, is_small):
     check_resume(tmp_path, 2, 3, adapt=functools.partial(prior, frozen=frozen), trainer=trainer)
-    content = torch.load(next(tmp_path.glob("first/checkpoint-2/*/*model_states.pt")), weights_only=False)
+    content = torch.load(next(tmp_path.glob("first/checkpoint-2/*/*model_states.pt")), "cpu", weights_only=False)
     assert (content["frozen_param_fragments"] is None) == is_small
 
 
