@@ -96,3 +96,33 @@ def test_compiled_blocks(job, how, kept):
     job.train_plain(plain)
     job.train(job.engine(model))
     same(list(weights(model).values()), list(weights(plain).values()))
+
+
+class Peeking(nn.Module):
+    """After a break in the graph, a frame meets a weight before the module that has it."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+
+    def forward(self, hidden):
+        return self.cast_and_call(self.linear.weight, self.linear, hidden)
+
+    @staticmethod
+    def cast_and_call(weight, module, hidden):
+        torch._dynamo.graph_break()
+        hidden = hidden.to(weight.dtype)
+        return module(hidden)
+
+
+@pytest.mark.zero3(world_size=2)
+def test_compiled_frame_that_is_given_a_released_weight(job):
+    def loss(model, step, rank):
+        return model(tiny.noise(2, 8, seed=step + rank)).square().mean()
+
+    job.configure(zero={"stage3_max_reuse_distance": 0, "stage3_max_live_parameters": 80})
+    plain, model = job.module_pair(lambda: nn.Sequential(Peeking(), Peeking()))
+    model.compile(backend="aot_eager")
+    job.train_plain(plain, loss=loss)
+    job.train(job.engine(model), loss=loss)
+    same(weights(model), weights(plain))
