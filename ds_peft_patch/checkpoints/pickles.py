@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import pickle
 import re
+import tarfile
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -47,11 +49,21 @@ def load(path: Path, *, trusted: bool = False) -> Any:
     try:
         with path.open("rb") as file:
             is_zip = file.read(2) == b"PK"  # DeepSpeed's fast writer uses torch's older format, which cannot be mapped.
+        if not trusted and _escapes_unpickler(path, is_zip):
+            raise ValueError("it is a TorchScript or tar archive, which could run code")
         return torch.load(str(path), "cpu", pickle if trusted else _INERT, weights_only=False, mmap=is_zip)
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing.") from None
     except Exception as error:  # Unpickling a damaged file can raise anything.
         raise damaged(path, error) from error
+
+
+def _escapes_unpickler(path: Path, is_zip: bool) -> bool:
+    """`torch.load` passes TorchScript to its interpreter, and reads its oldest format without checking bounds."""
+    if not is_zip:
+        return tarfile.is_tarfile(path)
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
 
 
 def damaged(path: Path, error: Exception) -> CheckpointError:

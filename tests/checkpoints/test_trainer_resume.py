@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import shutil
+import tarfile
 
 import diffusers
 import peft
@@ -17,6 +18,7 @@ from harness import same, saved, weights
 from resuming import contents, distance, masters, moments, on_ranks, same_batch
 
 import ds_peft_patch
+from ds_peft_patch.checkpoints import pickles
 from ds_peft_patch.patches import CORE
 
 pytestmark = pytest.mark.standin
@@ -193,7 +195,8 @@ def test_frozen_weights_are_left_out_where_trainer_leaves_them_out(tmp_path, ada
     _, _, want = run(tmp_path, "first", 1, adapt=adapt)
     content = torch.load(next(tmp_path.glob("first/checkpoint-2/*/*model_states.pt")), "cpu", weights_only=False)
     assert (content["frozen_param_fragments"] is None) == (adapt is injected)
-    if not tiny.on_standin():
+    refuses_pickles = tiny.older(torch, "2.6") and not tiny.older(tf, "4.52")  # Trainer does, without the plugin.
+    if not tiny.on_standin() and not refuses_pickles:
         same(run(tmp_path, "stock", 1, "first/checkpoint-2", adapt=adapt, plugin=False)[2], want)
 
 
@@ -300,6 +303,16 @@ def test_job_without_deepspeed_runs_no_code_from_the_files_and_starts_no_core(tm
 
     same(run(tmp_path, "second", 0, "first/checkpoint-2", adapt=watching)[1], end)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.cpu("reads files in this process")
+def test_archives_that_torch_would_interpret_are_refused(tmp_path):
+    torch.jit.trace(torch.nn.Identity(), torch.ones(1)).save(str(tmp_path / "script.pt"))
+    with tarfile.open(tmp_path / "tar.pt", "w") as archive:
+        archive.add(tmp_path / "script.pt", "storages")
+    for name in ("script.pt", "tar.pt"):
+        with pytest.raises(ds_peft_patch.ZeroPatchError, match="could run code"):
+            pickles.load(tmp_path / name)
 
 
 def test_shards_that_were_deleted_to_save_space(tmp_path):
