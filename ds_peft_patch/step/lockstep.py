@@ -49,7 +49,7 @@ def _start(engine: Engine, deepspeed: DeepSpeedEngine, weights: list[Weight]) ->
     return obstacle
 
 
-def gather_blocking(call: Call[object], params: Sequence[nn.Parameter]) -> object:
+def gather_blocking(call: Callable[[], object], params: Sequence[nn.Parameter]) -> object:
     """In place of a gather that DeepSpeed waits for at once."""
 
     def served(missing: list[Weight], values: list[Tensor]) -> None:
@@ -99,7 +99,7 @@ def _obstacle(engine: Engine, deepspeed: DeepSpeedEngine, weights: Sequence[Weig
 
 
 def _in_round(
-    call: Call[object],
+    call: Callable[[], object],
     params: Iterable[nn.Parameter],
     method: str,
     served: Callable[[list[Weight], list[Tensor]], object],

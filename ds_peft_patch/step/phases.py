@@ -139,7 +139,9 @@ def _fetch_weights(call: Call[object], params: list[nn.Parameter]) -> object:
 def _gather(call: Call[object], param_list: list[nn.Parameter], async_op: bool) -> object:
     """`param.all_gather()`: DeepSpeed's for a weight that a parent reads, or the user's."""
     with intercept.gathering(param_list):
-        return call() if async_op else lockstep.gather_blocking(call, param_list)
+        # In a compiled model, Dynamo would trace it and lose the assignment to a released weight's `.data`.
+        untraced = torch.compiler.disable(call)
+        return untraced() if async_op else lockstep.gather_blocking(untraced, param_list)
 
 
 @CORE.wraps(f"{COORDINATOR}.release_sub_module")
