@@ -18,7 +18,7 @@ from transformers.integrations import HfDeepSpeedConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from ds_peft_patch.weights import transfer
-from ds_peft_patch.weights.transfer import Buffers
+from ds_peft_patch.weights.buffers import Buffers
 
 OFFLOAD = {name: {"device": "cpu", "pin_memory": True} for name in ("offload_param", "offload_optimizer")}
 
@@ -198,7 +198,7 @@ def transfers():
     seen, start = [], transfer.Gather.start
 
     def recording(gather):
-        seen.extend(weight.id for bundle in gather._bundles for weight, _ in bundle)
+        seen.extend(weight.id for bundle in gather._bundles for weight in bundle.weights)
         start(gather)
 
     with mock.patch.object(transfer.Gather, "start", recording):
@@ -216,9 +216,10 @@ class Held(contextlib.ExitStack):
         take = Buffers.take
 
         def recording(*args):
-            self._storages.add((buffer := take(*args)).untyped_storage())
+            room = take(*args)
+            self._storages.update(rows.untyped_storage() for rows in room.rows)
             self.now()
-            return buffer
+            return room
 
         def look(_, __, output):
             self.now()

@@ -39,7 +39,15 @@ class Channel(Rounds):
         self._responder: threading.Thread | None = None
 
     def read(
-        self, what: str, key: object, ids: Sequence[int], *, order: int, amount: int = 0, patient: bool = False
+        self,
+        what: str,
+        key: object,
+        ids: Sequence[int],
+        *,
+        order: int,
+        amount: int = 0,
+        patient: bool = False,
+        meanwhile: Callable[[], object] | None = None,
     ) -> Reply:
         """Ask for weights. If the reply is `agreed`, all ranks must now gather them in the way that `key` stands for.
 
@@ -47,7 +55,8 @@ class Channel(Rounds):
         one waits for a late rank until the timeout.
         """
         patience = None if patient else PATIENCE
-        return self.ask(Request(Kind.READ, what, key, ids, amount=amount, order=order, patience=patience))
+        request = Request(Kind.READ, what, key, ids, amount=amount, order=order, patience=patience, meanwhile=meanwhile)
+        return self.ask(request)
 
     def summarize(self, what: str, weight_id: int, statistic: str) -> list[float]:
         """A read of one number from each rank, for which no shard moves."""

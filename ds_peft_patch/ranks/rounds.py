@@ -94,6 +94,7 @@ class Request:
     order: int = 0
     size: int = 0
     patience: float | None = None  # seconds to wait for ranks that may be late, if not DS_PEFT_PATCH_TIMEOUT
+    meanwhile: Callable[[], object] | None = None  # done while each post travels. It must neither wait nor fail
 
 
 @dataclass
@@ -213,7 +214,8 @@ class Rounds:
         # A responder that finds a rank gone leaves the telling to whoever next needs that rank.
         watched = contextlib.nullcontext() if mine.kind == Kind.ABSENT else self.watched(request.what)
         with watched, transport.in_round():
-            posts, positions = transport.exchange(mine, self._keep_waiting, ping_after), [position] * self.size
+            posts = transport.exchange(mine, self._keep_waiting, ping_after, request.meanwhile)
+            positions = [position] * self.size
             if any(post.place != mine.place for post in posts):
                 positions = [Position(*each) for each in transport.share(self._hopeful(position, mine, seconds))]
                 posts = self._placed(posts, positions)

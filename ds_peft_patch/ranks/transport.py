@@ -53,8 +53,10 @@ class Transport:
             self._give_up(error)
             raise
 
-    def exchange(self, post: Post, on_tick: Callable[[], None], first_tick: float) -> list[Post]:
-        data = self._all_gather(_POST.pack(*post), self._idling(on_tick, first_tick))
+    def exchange(
+        self, post: Post, on_tick: Callable[[], None], first_tick: float, meanwhile: Callable[[], object] | None = None
+    ) -> list[Post]:
+        data = self._all_gather(_POST.pack(*post), self._idling(on_tick, first_tick), meanwhile=meanwhile)
         posts = list(map(Post._make, _POST.iter_unpack(data)))
         return posts[-self.rank :] + posts[: -self.rank]
 
@@ -110,9 +112,16 @@ class Transport:
         self._broken = self._broken or describe(cause)
         self.gossip.tell("lost", True)
 
-    def _all_gather(self, data: bytes, idle: Idle, *, lines: bool = False) -> bytes:
+    def _all_gather(
+        self, data: bytes, idle: Idle, *, lines: bool = False, meanwhile: Callable[[], object] | None = None
+    ) -> bytes:
         """Bruck's: each step doubles what a rank has. Gives this rank's item, the next rank's, and so on round."""
         width, header = len(data), bytearray(_LENGTH.size)
+
+        def outgoing(part: bytes, distance: int) -> Iterator[memoryview]:
+            yield memoryview(_LENGTH.pack(len(part)) + part)
+            if meanwhile and distance == 1:
+                meanwhile()
 
         def incoming(received: bytearray) -> Iterator[memoryview]:
             yield memoryview(header)
@@ -122,7 +131,7 @@ class Transport:
         for distance in self.links.distances:
             count, received = min(distance, self.size - distance), bytearray()
             part = b"".join(data.splitlines(keepends=True)[:count]) if lines else data[: count * width]
-            self.links.shift(distance, [memoryview(_LENGTH.pack(len(part)) + part)], incoming(received), idle)
+            self.links.shift(distance, outgoing(part, distance), incoming(received), idle)
             data += received
         return data
 

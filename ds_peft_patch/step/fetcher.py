@@ -5,7 +5,8 @@ The values are kept apart from the parameters, so nothing else sees a block that
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from ds_peft_patch.ranks.threads import in_backward
 from ds_peft_patch.step import budget, saved
 from ds_peft_patch.step.blocks import Block
 from ds_peft_patch.weights import State, cache, gather, streams, transfer
+from ds_peft_patch.weights.buffers import Buffers, Room
 
 
 class _Copy:
@@ -23,7 +25,7 @@ class _Copy:
     def __init__(self, block: Block) -> None:
         self.block, self.version = block, block.version
         self.values: dict[int, Tensor] = {}
-        self.buffers: list[Tensor] = []
+        self.rooms: list[Room] = []
         self.pending: transfer.Gather | None = None
 
 
@@ -40,7 +42,7 @@ class Fetcher:
         self._copies: dict[Block, _Copy] = {}  # the least recently used first
         self._ahead: _Copy | None = None
         self._last: tuple[Block, bool] | None = None  # the block in use, and whether that is in backward
-        self._spare = transfer.Buffers()
+        self._spare = Buffers()
         self._awaits_end = False
 
     def get(self, block: Block) -> Mapping[int, Tensor]:
@@ -58,6 +60,11 @@ class Fetcher:
         self._drop_ahead()
         ahead = self._take(successor) if successor else None
         self._trim(self.room - block.numel - max(block.numel, successor.numel if successor else 0))
+        if ahead and copy.pending and copy.pending.is_on_host and ahead.block.numel == block.numel:
+            # A CPU takes as long to unpack a block as the ranks are apart, so it does that during the next one's round.
+            with self._awaiting(block):
+                copy.pending.lend_buffer()
+            self._request(ahead, copy.pending.values)
         values = self._arrived(copy)
         if ahead:
             self._request(ahead)
@@ -101,11 +108,15 @@ class Fetcher:
         if self.keeps and self.keeps(copy.block):
             for weight in [weight for weight in copy.block.weights if weight.id in copy.values and not weight.kept]:
                 cache.keep(weight, copy.values[weight.id])
+                copy.rooms = []
         return copy.values
 
-    def _request(self, copy: _Copy) -> None:
+    def _request(self, copy: _Copy, meanwhile: Callable[[], object] | None = None) -> None:
+        """`meanwhile` is called at least once before the transfer starts."""
         block, channel = copy.block, copy.block.channel
         assert channel
+        if copy.pending:
+            return
         missing = [
             weight for weight in block.weights if weight.id not in copy.values and weight.state is State.RELEASED
         ]
@@ -116,28 +127,36 @@ class Fetcher:
             return
         pending = transfer.Gather(missing, channel, spare=self._spare)
         if self._may_diverge() and not channel.is_agreed:
-            reply = gather.request(channel, missing, block.what, "block", patient=self._patient)
+            reply = gather.request(channel, missing, block.what, "block", patient=self._patient, meanwhile=meanwhile)
             if not reply.agreed:
                 del pending
                 values = gather.fetch(missing, block.what, reply.values)
                 copy.values |= {weight.id: value for weight, value in zip(missing, values, strict=True)}
                 return
+        if meanwhile:
+            meanwhile()
         # The buffers were last used by the compute stream, and the shards were written by it.
         with label("gather_block"), channel.agreed(), streams.branching(self._stream):
             pending.start()
         copy.pending = pending
 
     def _land(self, copy: _Copy) -> None:
-        if (pending := copy.pending) and (channel := copy.block.channel):
+        if pending := copy.pending:
             copy.pending = None
             streams.join(self._stream)
-            with label("await_block"), channel.watched(copy.block.what):
+            with self._awaiting(copy.block):
                 copy.values |= pending.values()
-            copy.buffers += pending.buffers
+            copy.rooms += pending.rooms
             for weight in copy.block.weights:
                 if weight.parked_from and weight.id in copy.values:
                     with torch.inference_mode(False):
-                        copy.values[weight.id], copy.buffers = copy.values[weight.id].cpu(), []
+                        copy.values[weight.id], copy.rooms = copy.values[weight.id].cpu(), []
+
+    @contextmanager
+    def _awaiting(self, block: Block) -> Iterator[None]:
+        assert block.channel
+        with label("await_block"), block.channel.watched(block.what):
+            yield
 
     def _drop_ahead(self) -> None:
         """Without waiting for its transfer, which a rank that has failed may never join."""
@@ -154,4 +173,4 @@ class Fetcher:
             copy = self._copies.pop(next(iter(self._copies)))
             held -= copy.block.numel
             copy.values.clear()
-            self._spare.give(copy.buffers)
+            self._spare.give(copy.rooms)

@@ -5,7 +5,6 @@ DeepSpeed would free the latter and make a collective for each, and with default
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Sequence
 
 import torch
@@ -42,7 +41,7 @@ class Renewal:
         for channel, shared in transfer.by_channel(self._moved).items():
             with torch.inference_mode(False), channel.watched("in the optimizer step"):
                 (gather := transfer.Gather(shared, channel, into=self._rows)).start()
-                collections.deque(gather.land(), 0)
+                gather.values()
         for channel, shared in transfer.by_channel(w for w in rest if w.state is State.RELEASED).items():
             with channel.watched("in the optimizer step"):
                 (gather := transfer.Gather(shared, channel)).start()

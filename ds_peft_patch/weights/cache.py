@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, SupportsIndex
 import torch
 from torch import Tensor
 
+from ds_peft_patch.weights.buffers import is_unshared
 from ds_peft_patch.weights.state import Weights
-from ds_peft_patch.weights.transfer import is_unshared
 from ds_peft_patch.weights.weight import Weight
 
 _DATA = torch._C.TensorBase.data

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeAlias
 
@@ -31,7 +31,14 @@ Device: TypeAlias = torch.device | str | None
 
 
 def request(
-    channel: Channel, weights: Sequence[Weight], what: str, method: str, amount: int = 0, *, patient: bool = False
+    channel: Channel,
+    weights: Sequence[Weight],
+    what: str,
+    method: str,
+    amount: int = 0,
+    *,
+    patient: bool = False,
+    meanwhile: Callable[[], object] | None = None,
 ) -> Reply:
     """Ask for `weights`. If all ranks agree on them and on `method`, the caller must now gather by that method."""
     ids = sorted(weight.id for weight in weights)
@@ -40,7 +47,7 @@ def request(
         logger.debug("ds_peft_patch: rank %s gathers %s: %s", Activity.current.rank, size, doing(what))
     # Serving the rank that is furthest behind lets it catch up. Backward runs from the last weight to the first.
     order = (1 << 40) - ids[-1] if in_backward() else ids[0]
-    return channel.read(what, method, ids, order=order, amount=amount, patient=patient)
+    return channel.read(what, method, ids, order=order, amount=amount, patient=patient, meanwhile=meanwhile)
 
 
 def fetch(

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 
 import torch
 import torch.distributed as dist
@@ -16,6 +15,7 @@ from ds_peft_patch.ranks.counter import Counts
 from ds_peft_patch.ranks.peers import Peers
 from ds_peft_patch.ranks.rounds import Route
 from ds_peft_patch.weights import gradient, partials, streams
+from ds_peft_patch.weights.buffers import Buffers, Layout, Room
 from ds_peft_patch.weights.gradient import Gradient
 from ds_peft_patch.weights.retained import Keeper, RetainedShard
 from ds_peft_patch.weights.state import Weights
@@ -26,7 +26,7 @@ OWN_TRANSFER = 1 << 20  # bytes from which a weight is gathered straight into it
 BUNDLE = 1 << 23  # bytes of smaller weights that share one transfer
 
 Servable = Weight | RetainedShard
-_Bundle = list[tuple[Servable, Tensor]]  # weights that travel in one buffer, each with its padded shard
+_ID, _SHAPE, _DEVICE = map(attrgetter, ("id", "shape", "device"))
 
 
 def channel_of(weight: Weight) -> Channel:
@@ -58,43 +58,13 @@ def retain_all() -> None:
             serve_from_now_on(weight)
 
 
-def is_unshared(tensor: Tensor) -> bool:
-    return _uses(tensor) == _own_uses()
-
-
-def _uses(tensor: Tensor) -> int:
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
-
-
-@functools.cache
-def _own_uses() -> int:
-    """Newer releases of torch count the storage's Python object too."""
-    return _uses(torch.empty_strided((1,), (1,), device="cpu"))
-
-
-class Buffers:
-    """Memory for gathers. One block's serves the next, which on a CPU saves a page fault for every 4 kB."""
+class _Bundle:
+    """Weights that travel in one buffer."""
 
     def __init__(self) -> None:
-        self._spare: dict[object, list[Tensor]] = {}
-
-    def take(self, like: Tensor, shape: tuple[int, int], device: torch.device) -> Tensor:
-        spare = self._spare.get((shape, like.dtype, device))
-        if not spare:  # The others are from another kind of block, and would only add to the peak.
-            self._spare.clear()
-        while spare:
-            buffer = spare.pop()
-            if is_unshared(buffer):  # Code may have kept a view of the weight that was in it.
-                return buffer
-        with torch.inference_mode(False):  # A tensor made in inference mode cannot become a parameter's data.
-            return like.new_empty(shape, device=device)
-
-    def give(self, buffers: Iterable[Tensor]) -> None:
-        for buffer in buffers:
-            self._spare.setdefault((buffer.shape, buffer.dtype, buffer.device), []).append(buffer)
-
-    def clear(self) -> None:
-        self._spare.clear()
+        self.weights: list[Servable] = []
+        self.shards: list[Tensor] = []  # padded
+        self.nbytes = 0  # of all ranks' shards
 
 
 class Gather:
@@ -111,31 +81,33 @@ class Gather:
         spare: Buffers | None = None,
         into: Mapping[int, Tensor] = {},
     ) -> None:
-        """`into` has, by id, the memory for any of them: a row for each rank's shard."""
+        """`into` has, by id, the memory for all of them: a row for each rank's shard."""
         self._channel, self._route, self._spare, self._into = channel, route, spare or Buffers(), into
         self._device = weights[0].rank_device if weights and not route else torch.device("cpu")
         self._receives = not route or channel.rank in route.readers
-        self._bundles = list(_bundles(weights, channel.size))
-        self._rows = [self._allocate(bundle) for bundle in self._bundles]
+        self._bundles = _bundles(weights, channel.size)
+        self._wires = [self._allocate(bundle, as_one=len(bundle.weights) > 1) for bundle in self._bundles]
         self._works: list[dist.Work] = []
         self._upload: torch.Event | None = None
-        self.buffers: list[Tensor] = []  # those behind the values
+        self._next: Room | None = None  # for the last bundle's weights, once its buffer is lent
+        self._values: dict[int, Tensor] = {}
+        self.rooms: list[Room] = []  # those behind the values
 
     def start(self) -> None:
         """Copy this rank's shards into its row of each buffer, and begin to fill the other rows."""
-        channel, route = self._channel, self._route
-        own = [rows[channel.rank if self._receives else 0] for rows in self._rows]
+        channel, route, tables = self._channel, self._route, [wire.rows[0] for wire in self._wires]
+        own = [rows[channel.rank if self._receives else 0] for rows in tables]
         if route:
             assert channel.transport
             with streams.beside_compute(channel, route.entered):
                 self._copy_shards(own)
-            channel.transport.deliver(own, self._rows if self._receives else [], route.readers)
+            channel.transport.deliver(own, tables if self._receives else [], route.readers)
             return
         from_host = self._copy_shards(own)
         if Weights.current.streams and own:
             event = Weights.current.streams.note_read(from_host=from_host)
             self._upload = event if from_host else None
-        self._works = [work for rows in self._rows for work in fill_rows(rows, channel)]
+        self._works = [work for rows in tables for work in fill_rows(rows, channel)]
 
     def wait(self) -> None:
         """From now on the shards may change, and later work on the current stream finds the buffers full."""
@@ -145,47 +117,55 @@ class Gather:
         finish(self._works, self._channel, self._device)
         self._works.clear()
 
-    def land(self) -> Iterator[tuple[Servable, Tensor]]:
-        """Each weight with its rows, in storage of their own."""
+    @property
+    def is_on_host(self) -> bool:
+        return self._device.type == "cpu"
+
+    def lend_buffer(self) -> None:
+        """Wait, and offer the buffer to the next gather, which must not start before `values` has emptied it."""
         self.wait()
-        while self._rows:
-            bundle, parts = self._bundles.pop(), [self._rows.pop()]
-            if len(bundle) > 1:
-                rows, parts = parts[0], [self._allocate([entry]) for entry in bundle]
-                torch.split_with_sizes_copy(rows, [shard.numel() for _, shard in bundle], dim=1, out=parts)
-                self._spare.give([rows])
-                del rows
-            self.buffers += parts
-            yield from zip(map(itemgetter(0), bundle), parts, strict=True)
+        if len(self._bundles[-1].weights) > 1:
+            self._next = self._allocate(self._bundles[-1])
+            self._spare.give([self._wires[-1]])
 
     def values(self) -> dict[int, Tensor]:
-        """By id."""
-        values = {}
+        """By id, each in storage of its own. With `into`, they are only there."""
+        self.wait()
+        while self._wires:
+            bundle, room = self._bundles.pop(), self._wires.pop()
+            if len(bundle.weights) > 1:
+                room = self._unpack(bundle, room)
+            self.rooms.append(room)
+            self._values.update(zip(map(_ID, bundle.weights), room.values, strict=False))
+        return self._values
+
+    def _unpack(self, bundle: _Bundle, wire: Room) -> Room:
+        room = self._next or self._allocate(bundle)
         with torch.inference_mode(False):
-            for weight, rows in self.land():
-                unpadded = rows if rows.numel() == weight.numel else rows.view(-1)[: weight.numel]
-                values[weight.id] = unpadded.view(weight.shape)
-        return values
+            torch.split_with_sizes_copy(wire.rows[0], room.widths, dim=1, out=room.rows)
+        self._spare.give([] if self._next else [wire])
+        self._next = None
+        return room
 
     def _copy_shards(self, own: Sequence[Tensor]) -> bool:
         """Returns whether any was on another device."""
         crossed = False
         for bundle, row in zip(self._bundles, own, strict=True):
-            shards = [shard for _, shard in bundle]
-            if all(shard.device == self._device for shard in shards):
+            if set(map(_DEVICE, shards := bundle.shards)) == {self._device}:
                 torch.cat(shards, out=row)
                 continue
             crossed = True
             for shard, part in zip(shards, row.split([len(shard) for shard in shards]), strict=True):
-                part.copy_(shard, non_blocking=self._device.type != "cpu")
+                part.copy_(shard, non_blocking=not self.is_on_host)
         return crossed
 
-    def _allocate(self, bundle: _Bundle) -> Tensor:
-        """A row for each rank's shards."""
-        if len(bundle) == 1 and (given := self._into.get(bundle[0][0].id)) is not None:
-            return given
-        width = bundle[0][1].numel() if len(bundle) == 1 else sum(shard.numel() for _, shard in bundle)
-        return self._spare.take(bundle[0][1], (self._channel.size if self._receives else 1, width), self._device)
+    def _allocate(self, bundle: _Bundle, *, as_one: bool = False) -> Room:
+        if self._into and not as_one:
+            return Room([self._into[weight.id] for weight in bundle.weights])
+        widths, ranks = tuple(map(Tensor.numel, bundle.shards)), self._channel.size if self._receives else 1
+        shapes = () if as_one or not self._receives else tuple(map(_SHAPE, bundle.weights))
+        layout = Layout(self._device, bundle.shards[0].dtype, ranks, (sum(widths),) if as_one else widths, shapes)
+        return self._spare.take(layout)
 
 
 def finish(works: Sequence[dist.Work], channel: Channel, device: torch.device) -> None:
@@ -210,14 +190,18 @@ def broadcast(tensors: Sequence[Tensor], source: int, like: Weight, what: str) -
             tensor.copy_(part.view(tensor.shape))
 
 
-def _bundles(weights: Sequence[Servable], ranks: int) -> Iterator[_Bundle]:
-    by_dtype: dict[torch.dtype, list[tuple[tuple[Servable, Tensor], int]]] = {}
+def _bundles(weights: Sequence[Servable], ranks: int) -> list[_Bundle]:
+    bundles, filling = list[_Bundle](), dict[torch.dtype, _Bundle]()
     for weight in weights:
-        shard = weight.stored
-        by_dtype.setdefault(shard.dtype, []).append(((weight, shard), shard.nbytes * ranks))
-    for dtype in sorted(by_dtype, key=str):
-        yield from ([entry] for entry, size in by_dtype[dtype] if size >= OWN_TRANSFER)
-        yield from batches((entry, size) for entry, size in by_dtype[dtype] if size < OWN_TRANSFER)
+        size, dtype = (shard := weight.stored).nbytes * ranks, shard.dtype
+        if size >= OWN_TRANSFER or not (bundle := filling.get(dtype)) or bundle.nbytes + size > BUNDLE:
+            bundles.append(bundle := _Bundle())
+            if size < OWN_TRANSFER:
+                filling[dtype] = bundle
+        bundle.weights.append(weight)
+        bundle.shards.append(shard)
+        bundle.nbytes += size
+    return bundles
 
 
 def batches(sized: Iterable[tuple[T, int]], limit: int = 0) -> Iterator[list[T]]:

@@ -67,7 +67,9 @@ def test_lone_read_goes_only_to_the_reader(job, size, peers):
     dist.barrier()
     channel, before, allocate = transfer.channel_of(model.weight._zero_patch), sockets(), transfer.Gather._allocate
     rows = []
-    with mock.patch.object(transfer.Gather, "_allocate", lambda *a: rows.append(len(x := allocate(*a))) or x):
+    with mock.patch.object(
+        transfer.Gather, "_allocate", lambda *a, **k: rows.append((x := allocate(*a, **k)).layout.ranks) or x
+    ):
         dist.barrier()
         channel.peers_may_read = peers == "in a round"
         for _ in range(2 * (job.rank == 1)):
