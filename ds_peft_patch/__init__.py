@@ -8,7 +8,7 @@ from ds_peft_patch.api import full_state_dict, gathered, unpartitioned
 from ds_peft_patch.architectures.registry import register_architecture
 from ds_peft_patch.errors import PatchWarning, PeerError, RankMismatchError, UnsupportedError, ZeroPatchError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "PatchWarning",
     "PeerError",
