@@ -95,7 +95,12 @@ def compare(name, job, folder):
     subprocess.run([sys.executable, HERE / program.inputs, CHECKOUT], cwd=folder, env=variables, check=True)
     (folder / "zero3.json").write_text(json.dumps(ZERO3))
     (folder / "zero2.json").write_text(json.dumps(ZERO3 | {"zero_optimization": {"stage": 2}}))
-    want = train(program, program.jobs[program.reference or job], folder, "unpartitioned")
+    try:
+        want = train(program, program.jobs[program.reference or job], folder, "unpartitioned")
+    except RunError as error:
+        print((folder / "unpartitioned.log").read_text(errors="replace"), file=sys.stderr)
+        print(f"| {name} | {job} | not run | not run, as the unpartitioned run {error} |", flush=True)
+        return False
     run = program, program.jobs[job], folder
     stock, ours = verdict(want, *run, "stock"), verdict(want, *run, "plugin")
     print(f"| {name} | {job} | {stock} | {ours} |", flush=True)
