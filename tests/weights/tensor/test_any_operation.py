@@ -28,6 +28,11 @@ def can_be_weight(value):
     return dense and value.is_floating_point() and value.numel() > 0
 
 
+def weights_in(sample):
+    tensors = filter(can_be_weight, (sample.input, *sample.args))
+    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+
+
 def draws(seed, dtypes=(torch.float32, torch.float32, torch.bfloat16, torch.float64)):
     from torch.testing._internal.common_methods_invocations import op_db
 
@@ -40,6 +45,10 @@ def draws(seed, dtypes=(torch.float32, torch.float32, torch.bfloat16, torch.floa
         if samples := [sample for sample in itertools.islice(samples, 12) if can_be_weight(sample.input)]:
             variant = draw.choice([form for form in (op.op, op.method_variant, op.inplace_variant) if form])
             yield op.name, variant, draw.choice(samples), draw
+
+
+def layouts(tensors):
+    return [(tensor.shape, tensor.stride()) for tensor in tensors]
 
 
 def outcome(variant, sample, params, through):
@@ -65,17 +74,16 @@ def test_operation_gives_the_plain_tensors_result(job, ranks):
     warnings.simplefilter("ignore")
     wrong, ran = [], 0
     for name, variant, sample, draw in draws(seed=ranks):
-        tensors = [value for value in (sample.input, *sample.args) if can_be_weight(value)]
-        plain, model = (
-            nn.ParameterList(value.clone(memory_format=torch.contiguous_format) for value in tensors) for _ in "12"
-        )
+        plain, model = (nn.ParameterList(weights_in(sample)) for _ in "12")
         job.configure(threshold=draw.choice([0, 30])).partition(model)
         for param in model.parameters():
             if param.ds_persist:
                 param.all_gather_coalesced([param]).wait()  # as an engine keeps it
         before = gathered_names(model)
         through = draw.choice([lambda p: p, lambda p: p.data])
-        want = outcome(variant, sample, plain, through)
+        given = [through(param) for param in plain]
+        laid_out = layouts(given)
+        want = outcome(variant, sample, given, lambda tensor: tensor)
         try:
             got = outcome(variant, sample, model, through)
             stored = [whole(param) for param in model.parameters()]
@@ -87,7 +95,7 @@ def test_operation_gives_the_plain_tensors_result(job, ranks):
             assert gathered_names(model) == before
             ran += 1
         except ds_peft_patch.UnsupportedError:
-            assert name in ("t", "transpose", "squeeze", "unsqueeze"), name  # in place, they change the shape
+            assert layouts(given) != laid_out, name  # only a change of layout in place may be refused
         except AssertionError as error:
             wrong.append(f"{name} ({variant}): {error}"[:300])
     assert not wrong, "\n".join(wrong)
@@ -99,7 +107,7 @@ def test_operation_gives_the_plain_gradients_result(job, ranks):
     """One engine has the weights for all operations. With 2 ranks, the shards hold a loss scale."""
     warnings.simplefilter("ignore")
     cases, wrong = list(draws(seed=10 + ranks, dtypes=[torch.float32])), []
-    values = [[v.contiguous().clone() for v in (case[2].input, *case[2].args) if can_be_weight(v)] for case in cases]
+    values = [weights_in(sample) for _, _, sample, _ in cases]
     model = nn.ModuleList(nn.ParameterList(map(torch.zeros_like, tensors)) for tensors in values)
     engine = job.engine(model)
     engine.optimizer.override_loss_scale(8.0 if ranks == 2 else 1.0)
@@ -108,6 +116,7 @@ def test_operation_gives_the_plain_gradients_result(job, ranks):
     for (name, variant, sample, draw), params in zip(cases, model, strict=True):
         plain = [param.grad.clone() for param in params]
         through = draw.choice([lambda p: p.grad, lambda p: p.grad.data])
+        laid_out = layouts(plain)
         want = outcome(variant, sample, plain, lambda grad: grad)
         try:
             got = outcome(variant, sample, params, through)
@@ -119,7 +128,7 @@ def test_operation_gives_the_plain_gradients_result(job, ranks):
                 [safe_get_full_grad(p) / engine.optimizer.loss_scale for p in params], plain, equal_nan=True
             )
         except ds_peft_patch.UnsupportedError:
-            assert name in ("t", "transpose", "squeeze", "unsqueeze"), name
+            assert layouts(plain) != laid_out, name
         except AssertionError as error:
             wrong.append(f"{name} ({variant}): {error}"[:300])
     assert not wrong, "\n".join(wrong)
