@@ -103,6 +103,7 @@ NEEDED_HERE = {
     "init_dtype": tiny.older(deepspeed, "0.16.5") and not deepspeed.get_accelerator().is_fp16_supported(),
     "wrapper_hooks": tiny.older(deepspeed, "0.18.3") and not tiny.older(deepspeed, "0.17.6"),
     "load_adapter": not tiny.OLD_STACK,
+    "four_bit_load": not tiny.OLD_STACK,
 }
 
 
