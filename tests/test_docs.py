@@ -37,7 +37,7 @@ def test_readme(job, monkeypatch, on):
     )
     config = json.loads((ROOT / "examples/zero3.json").read_text())
     config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
-    if tiny.OLD_STACK:  # Trainer's own optimizer fails there on stock too: see docs/support.md.
+    if tiny.OLD_STACK and not tiny.older(torch, "2.13"):  # Stock fails there too: see docs/support.md.
         config["optimizer"] = {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}}
     script = snippets("README.md")[0].replace('"zero3.json"', repr(config))
     base, ids = job.save(tiny.llama()), tiny.ids()[0].tolist()
