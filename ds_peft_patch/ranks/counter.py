@@ -15,6 +15,7 @@ _NEW_GROUPS = "new_group"
 _STUCK = 1.0  # seconds. Even an asynchronous call waits for all ranks if it is a group's first on NCCL.
 _ALL = 2**60
 _uncounted: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
+_known_backends: weakref.WeakKeyDictionary[dist.ProcessGroup, set[Any]] = weakref.WeakKeyDictionary()
 
 
 class Position(NamedTuple):
@@ -131,10 +132,13 @@ def _names(positions: Sequence[Position]) -> set[str]:
 
 def _backends(group: dist.ProcessGroup) -> set[Any]:
     """A group of "cpu:gloo,cuda:nccl" has two. Its own count is of one of them, or before torch 2.7 an error."""
-    return {group._get_backend(device) for device in group._device_types}
+    if not (backends := _known_backends.get(group)):
+        backends = _known_backends[group] = {group._get_backend(device) for device in group._device_types}
+    return backends
 
 
 def _count(backend: Any) -> int:
-    with contextlib.suppress(RuntimeError):  # Not every backend counts; waits then end by the clock.
+    try:
         return backend._get_sequence_number_for_group()
-    return 0
+    except RuntimeError:  # Not every backend counts; waits then end by the clock.
+        return 0

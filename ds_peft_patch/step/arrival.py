@@ -10,8 +10,9 @@ from torch.utils.hooks import unserializable_hook
 
 from ds_peft_patch.step.state import Models
 from ds_peft_patch.weights import Weight, placeholders
+from ds_peft_patch.weights.shards import raw
 
-_GRAD = torch._C.TensorBase.grad
+_GET_GRAD, _SET_GRAD = torch._C.TensorBase.grad.__get__, torch._C.TensorBase.grad.__set__
 
 
 def hook(weight: Weight) -> None:
@@ -34,9 +35,9 @@ def unhook(weight: Weight) -> None:
 
 
 def pop_gradient(weight: Weight) -> Tensor:
-    with placeholders():
-        grad = _GRAD.__get__(weight.param)
-        _GRAD.__set__(weight.param, None)
+    with raw():
+        grad = _GET_GRAD(param := weight.param)
+        _SET_GRAD(param, None)
     return grad
 
 

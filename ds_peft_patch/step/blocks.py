@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 
 from torch import nn
 
 from ds_peft_patch.architectures import registry
 from ds_peft_patch.step.calls import is_callable, is_model
 from ds_peft_patch.weights import Weight, modules_under, transfer, weights_among
+
+_VERSION = attrgetter("version")
 
 
 class Block:
@@ -34,7 +37,7 @@ class Block:
 
     @property
     def version(self) -> int:
-        return sum([weight.version for weight in self.weights])
+        return sum(map(_VERSION, self.weights))
 
     def observe(self, backwards: bool, successor: Block | None) -> None:
         """A wrong guess costs a transfer, so after one it takes the same successor twice in a row."""

@@ -98,11 +98,11 @@ def confirm(weights: Sequence[Weight], what: str, *, patient: bool = False) -> t
     released = [weight for weight in weights if not weight.await_whole()]
     values = {weight.id: value for weight in released if (value := cache.current(weight)) is not None}
     for channel, shared in transfer.by_channel(released).items():
-        missing = [weight.id for weight in shared if weight.id not in values]
+        missing = [weight.id for weight in shared if weight.id not in values] if len(values) < len(released) else []
         for ids in channel.together(what, ("kept", weights[0].id), missing, patient=patient).notes.values():
             for key in values.keys() & ids:
                 del values[key]
-    stale = [weight for weight in released if weight.id not in values]
+    stale = [weight for weight in released if weight.id not in values] if len(values) < len(released) else []
     cache.drop(stale)
     return values, stale
 

@@ -108,7 +108,9 @@ class EngineRunner(Runner):
         return self._holds_all and block.is_resident
 
     def read_in_backward(self, block: Block, weight: Weight) -> Tensor:
-        if not weight.await_whole() and in_backward():  # It has not come by the block's output.
+        if weight.await_whole():
+            return weight.data
+        if in_backward():  # It has not come by the block's output.
             self._enter_backward(block)
         return weight.data if weight.is_whole else saved.read_alone(weight)
 

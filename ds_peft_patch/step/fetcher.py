@@ -15,7 +15,7 @@ from ds_peft_patch.activity import label
 from ds_peft_patch.ranks.threads import in_backward
 from ds_peft_patch.step import budget, saved
 from ds_peft_patch.step.blocks import Block
-from ds_peft_patch.weights import State, cache, gather, streams, transfer
+from ds_peft_patch.weights import cache, gather, streams, transfer
 from ds_peft_patch.weights.buffers import Buffers, Room
 
 
@@ -117,10 +117,7 @@ class Fetcher:
         assert channel
         if copy.pending:
             return
-        missing = [
-            weight for weight in block.weights if weight.id not in copy.values and weight.state is State.RELEASED
-        ]
-        if not missing:
+        if not (missing := [weight for weight in block.weights if weight.id not in copy.values and weight.is_released]):
             return
         if all(map(budget.is_its_shard, missing)):
             copy.values |= {weight.id: budget.shard_as_whole(weight) for weight in missing}

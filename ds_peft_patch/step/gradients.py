@@ -81,7 +81,7 @@ class Gradients:
 
     def add(self, weight: Weight, grad: Tensor, driver: Optimizer | None) -> None:
         """`driver` is the optimizer of the engine whose backward is running. Another's has another loss scale."""
-        self.is_open, limit = True, self._optimizer.reduce_bucket_size
+        self.is_open, limit, numel = True, self._optimizer.reduce_bucket_size, weight.numel
         grad = grad.to_dense() if grad.is_sparse else grad.detach() if grad.requires_grad else grad
         if driver is not None and driver is not self._optimizer:
             self.accumulation.drops_batches = True
@@ -90,11 +90,11 @@ class Gradients:
         if weight.id in self._waiting:
             self._waiting[weight.id].add_(grad)
             return
-        if self._elements + weight.numel > limit and self._waiting:
+        if self._elements + numel > limit and self._waiting:
             self._flush_bucket()
         self._waiting[weight.id] = grad
-        self._elements += weight.numel
-        if weight.numel >= limit:
+        self._elements += numel
+        if numel >= limit:
             self._flush_bucket()
 
     def finish(self, *, optional: bool) -> None:

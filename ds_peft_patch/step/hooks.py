@@ -17,6 +17,7 @@ ModuleState = dict[str, Any]  # a module's __dict__
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
 _GLOBAL_HOOKS = [vars(nn.modules.module)[f"_global{table}"] for table in (*_HOOK_TABLES, "_backward_pre_hooks")]
+_KEYS = dict.keys  # An OrderedDict's own are slower to go through.
 _HOOK_SOURCES = ("deepspeed.runtime.zero.", "deepspeed.runtime.engine", "deepspeed.utils.nvtx")
 # What an engine leaves on a module, even after destroy(). The two functions close over that module and that engine.
 MARKS = (
@@ -46,7 +47,7 @@ def call_without(ids: set[int], module: nn.Module, args: tuple[object, ...], kwa
     """Call `module` with all its hooks but these."""
     before, after = (state := module.__dict__)["_forward_pre_hooks"], state["_forward_hooks"]
     others = state["_backward_hooks"] or state["_backward_pre_hooks"] or any(_GLOBAL_HOOKS)
-    if not others and ids.issuperset(before) and ids.issuperset(after):
+    if not others and ids.issuperset(_KEYS(before)) and ids.issuperset(_KEYS(after)):
         return module.forward(*args, **kwargs)
     silenced = [(table, key, table[key]) for table in (before, after) for key in ids.intersection(table)]
     for table, key, _ in silenced:

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from ds_peft_patch.patches import BLOCK_FETCH
 from ds_peft_patch.step.engine import Engine
 from ds_peft_patch.upstream import Optimizer
+from ds_peft_patch.weights import PIN
 from ds_peft_patch.wrapping import replaced
 
 
@@ -16,6 +22,25 @@ def listing_modules_quickly(engine: Engine | None) -> AbstractContextManager[Non
     if not deepspeed or not engine or not engine.runner.in_force or deepspeed.flops_profiler_enabled():
         return nullcontext()
     return replaced(engine.root, "modules", engine.runner.accessed.__iter__)
+
+
+@BLOCK_FETCH.installs("deepspeed", uses=["runtime.zero.parameter_offload.ZeROOrderedDict"])
+@contextmanager
+def _looking_up_quickly() -> Iterator[None]:
+    """DeepSpeed's table of a module's parameters checks at length whether to gather one. None that we hold needs it."""
+    from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
+
+    original = ZeROOrderedDict.__getitem__
+
+    def look_up(table: dict[str, nn.Parameter | None], name: str) -> nn.Parameter | None:
+        if not is_dynamo_compiling():
+            param = dict.__getitem__(table, name)
+            if param is None or PIN in param.__dict__.get("ds_active_sub_modules", ()):
+                return param
+        return original(table, name)
+
+    with replaced(ZeROOrderedDict, "__getitem__", look_up):
+        yield
 
 
 def releasing_blocks(engine: Engine) -> AbstractContextManager[None]:

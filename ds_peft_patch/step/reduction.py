@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,12 +20,21 @@ from ds_peft_patch.wrapping import replaced
 _PRIVATE = "_DeepSpeedZeroOptimizer_Stage3__"
 _REDUCE, _PARTITIONS = f"{_PRIVATE}reduce_and_partition_ipg_grads", f"{_PRIVATE}param_id_to_grad_partition"
 _NEEDED = (_REDUCE, _PARTITIONS, "reduce_independent_p_g_buckets_and_remove_grads", "grad_partitions_flat_buffer")
-_PIECE = 1 << 20  # DeepSpeed takes the norm of a copy in float64, so it is given the gradients in pieces.
+_PIECE = 1 << 17  # DeepSpeed takes the norm of a copy in float64, so it is given the gradients in pieces.
 
 
 def unknown_layout(optimizer: Optimizer) -> str:
     lost = [name for name in _NEEDED if not hasattr(optimizer, name)]
     return f"this DeepSpeed's optimizer has no {lost[0]}" if lost else ""
+
+
+class _Batch(NamedTuple):
+    """Weights whose gradients are reduced in one collective."""
+
+    weights: list[Weight]
+    in_rows: list[bool]  # for each, whether every rank has as many whole rows of it
+    firsts: list[Weight]  # of each run of neighbours in DeepSpeed's buffer
+    widths: list[int]  # of those runs
 
 
 class Reducer:
@@ -44,6 +54,7 @@ class Reducer:
         self._offsets = dict(zip(self.trained, offsets, strict=False))
         self._with_values = {weight.id for weight in weights if weight.span[0] < weight.numel}
         self._unpublished = set(self.trained)  # An offloaded optimizer reads a second buffer, which lacks these.
+        self._batches = functools.lru_cache(maxsize=1024)(self._cut)  # Most steps repeat the last one's.
         self.is_flat = _is_simple(optimizer) and len({weight.dtype for weight in weights}) == 1
 
     def shards(self) -> Mapping[int, Tensor]:
@@ -70,12 +81,9 @@ class Reducer:
     def reduce(self, gradients: dict[Weight, Tensor]) -> None:
         """Start to add their averages to the shards. It empties `gradients`, so that their memory goes early."""
         self._keep_adding()
-        ours = [weight for weight in gradients if self.is_flat or weight.id not in self.trained]
-        ours.sort(key=lambda weight: self._offsets.get(weight.id, -weight.id))
-        sized = ((weight, weight.shard_numel * self._channel.size) for weight in ours)
         with label("reduce"), placeholders(), torch.no_grad():
-            for batch in transfer.batches(sized, self._optimizer.reduce_bucket_size):
-                self._start(batch, [gradients.pop(weight) for weight in batch])
+            for batch in self._batches(tuple(gradients), self._optimizer.reduce_bucket_size):
+                self._start(batch, list(map(gradients.pop, batch.weights)))
             if gradients:
                 self._through_deepspeed(gradients)
 
@@ -143,13 +151,32 @@ class Reducer:
         ):
             written.update(self._with_values)
 
-    def _start(self, weights: Sequence[Weight], gradients: list[Tensor]) -> None:
+    def _cut(self, weights: Sequence[Weight], limit: int) -> list[_Batch]:
+        """Those that are not left to DeepSpeed, in the order of its buffer."""
+        ours = [weight for weight in weights if self.is_flat or weight.id not in self.trained]
+        ours.sort(key=lambda weight: self._offsets.get(weight.id, -weight.id))
+        batches, ranks = [], self._channel.size
+        for part in transfer.batches(((weight, weight.shard_numel * ranks) for weight in ours), limit):
+            batches.append(batch := _Batch(part, [bool(w.shape) and not w.shape[0] % ranks for w in part], [], []))
+            end = None
+            for weight in part:
+                if (start := self._offsets.get(weight.id)) is None or start != end:
+                    batch.firsts.append(weight)
+                    batch.widths.append(0)
+                batch.widths[-1] += weight.shard_numel
+                end = None if start is None else start + weight.shard_numel
+        return batches
+
+    def _start(self, batch: _Batch, gradients: list[Tensor]) -> None:
         self._land()  # It frees DeepSpeed's bucket.
-        channel, rows = self._channel, self._pack(weights, gradients)
+        channel, rows = self._channel, self._pack(batch, gradients)
         gradients.clear()
-        # gloo's reduce-scatter is an all-reduce of a copy.
+        # Dividing the sum spares a pass. By a power of two that gives the same bits, but the sum may overflow fp16.
+        factor = 1 / channel.size
+        if channel.size.bit_count() > 1 or (channel.size > 1 and torch.float16 in (rows.dtype, self._optimizer.dtype)):
+            rows, factor = rows.div_(channel.size), 1
         received, works = rows[channel.rank : channel.rank + 1], []
-        if channel.size > 1 and rows.div_(channel.size).device.type == "cpu":
+        if channel.size > 1 and rows.is_cpu:  # gloo's reduce-scatter is an all-reduce of a copy.
             received = torch.empty_like(rows)
             works = [channel.group.alltoall_base(received, rows, [], [])]
         elif channel.size > 1:
@@ -158,7 +185,7 @@ class Reducer:
         def land() -> None:
             with channel.watched("reducing gradients"):
                 transfer.finish(works, channel, rows.device)
-            self._add(weights, received.sum(0) if len(received) > 1 else received[0])
+            self._add(batch, received.sum(0) if len(received) > 2 else functools.reduce(Tensor.add_, received), factor)
 
         self._in_flight = land
 
@@ -167,31 +194,25 @@ class Reducer:
         if land:
             land()
 
-    def _pack(self, weights: Sequence[Weight], gradients: list[Tensor]) -> Tensor:
+    def _pack(self, batch: _Batch, gradients: list[Tensor]) -> Tensor:
         """A row for each rank, with its shard of each gradient."""
         optimizer, ranks = self._optimizer, self._channel.size
-        dtype, width = optimizer.communication_data_type, sum(weight.shard_numel for weight in weights)
+        dtype, width = optimizer.communication_data_type, sum(batch.widths)
         if len(gradients) == 1 and gradients[0].numel() == ranks * width:
             return gradients[0].to(dtype).reshape(ranks, width)
         bucket = _bucket(optimizer) if self.is_flat else None
         if bucket is None or bucket.dtype != dtype or len(bucket) < ranks * width:
             bucket = gradients[0].new_empty(ranks * width, dtype=dtype)
-        parts = [grad if grad.dim() and not len(grad) % ranks else grad.reshape(-1) for grad in gradients]
+        parts = [grad if even else grad.reshape(-1) for grad, even in zip(gradients, batch.in_rows, strict=True)]
         return torch._chunk_cat(parts, 0, ranks, out=bucket[: ranks * width].view(ranks, width))
 
-    def _add(self, weights: Sequence[Weight], row: Tensor) -> None:
-        """Neighbours in DeepSpeed's buffer take one call."""
-        flat, runs = self._optimizer.grad_partitions_flat_buffer, list[list[Any]]()
-        for weight in weights:
-            if (start := self._offsets.get(weight.id)) is None:
-                self.make_room(weight)
-                runs.append([self.late[weight.id], 0, weight.shard_numel])
-            elif runs and runs[-1][0] is flat and runs[-1][2] == start:
-                runs[-1][2] += weight.shard_numel
-            else:
-                runs.append([flat, start, start + weight.shard_numel])
-        for (buffer, start, stop), part in zip(runs, row.split([run[2] - run[1] for run in runs]), strict=True):
-            buffer[start:stop].add_(part.to(buffer.device))
+    def _add(self, batch: _Batch, row: Tensor, factor: float) -> None:
+        flat = self._optimizer.grad_partitions_flat_buffer
+        for first, width, part in zip(batch.firsts, batch.widths, row.split(batch.widths), strict=True):
+            self.make_room(first)
+            start = self._offsets.get(first.id)
+            target = self.late[first.id] if start is None else flat[start : start + width]
+            target.add_(part.to(target.device), alpha=factor)
 
     def _through_deepspeed(self, gradients: dict[Weight, Tensor]) -> None:
         optimizer, ids = self._optimizer, [weight.id for weight in gradients]

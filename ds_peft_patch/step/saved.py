@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ Reader = Callable[[Weight], Tensor]  # gives the whole of a weight in backward
 _HookPair = tuple[Callable[[Tensor], object], Callable[[object], Tensor]]
 _ORDINARY = (Tensor, nn.Parameter)
 _NOT_USERS = ("ds_", "_z")  # With these attributes or its methods, DeepSpeed would take a copy for a released weight.
+_HAS_STORAGE, _STORAGE_OF = torch._C._has_storage, torch._C._storage_address
 _TOP_HOOKS = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # from torch 2.8
 
 
@@ -32,44 +34,45 @@ class Place(NamedTuple):
     read: Reader
 
 
-class _WeightView(NamedTuple):
-    place: Place
-    size: torch.Size
-    stride: tuple[int, ...]
-    offset: int
+class _WeightView(tuple[Place, torch.Size, tuple[int, ...], int]):
+    """With its size, stride and offset. A step makes thousands, and a named tuple is slow to make."""
+
+    __slots__ = ()
 
 
-class _Kept(NamedTuple):
-    tensor: Tensor
-    version: int
+class _Kept(tuple[Tensor, int]):
+    """With its version."""
+
+    __slots__ = ()
 
 
 class _Hooks:
     """Saves a view of a whole weight by reference, and leaves all else to the hooks that were in force."""
 
-    def __init__(self, outer: _HookPair | None) -> None:
-        self.watched, self.outer = thread.watched, outer
+    def __init__(self, outer: _HookPair | None, watched: dict[int, list[Place]]) -> None:
+        """`watched` is by the address of a storage."""
+        self.outer, self.watched = outer, watched
 
     def pack(self, tensor: Tensor) -> object:
-        if type(tensor) in _ORDINARY and torch._C._has_storage(tensor):
-            for place in self.watched.get(torch._C._storage_address(tensor), ()):
+        if (kind := type(tensor)) in _ORDINARY and _HAS_STORAGE(tensor):
+            for place in self.watched.get(_STORAGE_OF(tensor), ()):
                 offset = tensor.storage_offset() - place.start
-                if tensor.dtype == place.dtype and 0 <= offset < place.weight.numel:
-                    return _WeightView(place, tensor.size(), tensor.stride(), offset)
+                if tensor.dtype is place.dtype and 0 <= offset < place.weight.numel:
+                    return _WeightView((place, tensor.size(), tensor.stride(), offset))
         if self.outer:
             return self.outer[0](tensor)
         # An engine's parameter must stay itself, to be emptied and refilled. Others would form a reference cycle.
-        return _Kept(tensor if type(tensor) is not Tensor and weight_of(tensor) else tensor.detach(), tensor._version)
+        return _Kept((tensor if kind is not Tensor and weight_of(tensor) else tensor.detach(), tensor._version))
 
-    def unpack(self, packed: object) -> Tensor:
-        if isinstance(packed, _WeightView):
-            value = packed.place.read(packed.place.weight)
-            if torch.is_grad_enabled() and (second := Models.current.second_order):
-                second.watch(packed.place, value)
-            return value.as_strided(packed.size, packed.stride, value.storage_offset() + packed.offset)
+    def unpack(self, packed: Any) -> Tensor:
+        if type(packed) is _WeightView:
+            place, size, stride, offset = packed
+            value = place.read(place.weight)
+            if (second := Models.current.second_order) and torch.is_grad_enabled():
+                second.watch(place, value)
+            return value.as_strided(size, stride, value.storage_offset() + offset)
         if self.outer:
             return self.outer[1](packed)
-        assert isinstance(packed, _Kept)
         tensor, version = packed
         if tensor._version != version:  # Hooks switch off autograd's own check.
             raise RuntimeError(
@@ -83,19 +86,19 @@ class SecondOrder(_Hooks):
     """For a backward that makes a graph. Its nodes save weights too, and no module's hook gathers for them."""
 
     def __init__(self, outer: _HookPair | None) -> None:
-        super().__init__(outer)
-        self.watched, self._storages = {}, dict[int, StorageWeakRef]()
+        super().__init__(outer, {})
+        self._storages = dict[int, StorageWeakRef]()
 
     def watch(self, place: Place, value: Tensor) -> None:
         """The weak reference keeps another tensor from getting the storage's address."""
-        address = torch._C._storage_address(value)
+        address = _STORAGE_OF(value)
         self._storages[address] = StorageWeakRef(value.untyped_storage())
         self.watched[address] = [place._replace(start=value.storage_offset())]
 
     def pack(self, tensor: Tensor) -> object:
         if (weight := weight_of(tensor)) and weight.is_whole:
             with placeholders():
-                return _WeightView(Place(weight, 0, tensor.dtype, read_alone), tensor.size(), tensor.stride(), 0)
+                return _WeightView((Place(weight, 0, tensor.dtype, read_alone), tensor.size(), tensor.stride(), 0))
         return super().pack(tensor)
 
 
@@ -116,7 +119,7 @@ def watching(weights: Iterable[Weight], read: Reader) -> Iterator[None]:
     with placeholders():
         for weight in weights:
             param = weight.param
-            storages.append(storage := torch._C._storage_address(param))
+            storages.append(storage := _STORAGE_OF(param))
             watched.setdefault(storage, []).append(Place(weight, param.storage_offset(), param.dtype, read))
     try:
         yield
@@ -214,7 +217,18 @@ def by_reference() -> AbstractContextManager[None]:
         return nullcontext()
     if _are_ours(outer := _hooks_in_force()):
         return nullcontext()
-    hooks = _Hooks(outer)  # Over gradient checkpointing's hooks, which still get every activation.
+    hooks = _Hooks(outer, thread.watched)  # Over gradient checkpointing's hooks, which still get every activation.
+    return torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack)
+
+
+def by_reference_of(weight: Weight, read: Reader) -> AbstractContextManager[None]:
+    """`watching` and `by_reference` in one, for a single operation with grad on."""
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+        return nullcontext()
+    with placeholders():
+        param = weight.param
+        watched = {_STORAGE_OF(param): [Place(weight, param.storage_offset(), param.dtype, read)]}
+    hooks = _Hooks(_hooks_in_force(), watched)
     return torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack)
 
 
@@ -225,13 +239,14 @@ def keeps_views() -> bool:
 
 
 def is_by_reference(weight: Tensor) -> bool:
-    return _are_ours(_hooks_in_force()) and torch._C._storage_address(weight) in thread.watched
+    return _are_ours(_hooks_in_force()) and _STORAGE_OF(weight) in thread.watched
 
 
-def _hooks_in_force() -> _HookPair | None:
-    if _TOP_HOOKS:
-        return _TOP_HOOKS(True)
+def _last_listed_hooks() -> _HookPair | None:
     return stack[-1] if (stack := thread.saving_hooks) else None
+
+
+_hooks_in_force = functools.partial(_TOP_HOOKS, True) if _TOP_HOOKS else _last_listed_hooks
 
 
 def _are_ours(hooks: _HookPair | None) -> bool:

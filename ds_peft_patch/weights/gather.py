@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -17,7 +18,7 @@ from ds_peft_patch.ranks.channel import Channel
 from ds_peft_patch.ranks.protocol import digest
 from ds_peft_patch.ranks.rounds import Reply
 from ds_peft_patch.ranks.threads import Threads, doing, in_backward, is_background_thread
-from ds_peft_patch.weights import cache, transfer
+from ds_peft_patch.weights import cache, swapping, transfer
 from ds_peft_patch.weights.alias import Alias, source_of
 from ds_peft_patch.weights.finding import weight_of, weights_among
 from ds_peft_patch.weights.gradient import Gradient
@@ -28,6 +29,7 @@ from ds_peft_patch.weights.weight import Hold, Weight, placeholders, released_on
 
 StateDict = dict[str, Any]  # tensors, and whatever a module's get_extra_state returns
 Device: TypeAlias = torch.device | str | None
+_ID = attrgetter("id")
 
 
 def request(
@@ -41,7 +43,7 @@ def request(
     meanwhile: Callable[[], object] | None = None,
 ) -> Reply:
     """Ask for `weights`. If all ranks agree on them and on `method`, the caller must now gather by that method."""
-    ids = sorted(weight.id for weight in weights)
+    ids = sorted(map(_ID, weights))
     if logger.isEnabledFor(logging.DEBUG):
         size = f"{len(ids)} weight(s), {sum(weight.nbytes for weight in weights):,} bytes"
         logger.debug("ds_peft_patch: rank %s gathers %s: %s", Activity.current.rank, size, doing(what))
@@ -200,23 +202,27 @@ def held(weights: Sequence[Weight], what: str, reason: Hold, served: Mapping[int
     What is written under Hold.COMPUTE is stored at the end. Under any other, that is up to the caller.
     """
     with engines_kept_out(weights, what):
-        missing, exposed = [weight for weight in weights if not weight.await_whole()], Weights.current.exposed
-        if rest := [weight for weight in missing if weight.id not in served or weight in exposed]:
-            served = {**served, **dict(zip((weight.id for weight in rest), fetch(rest, what), strict=True))}
-        emptied, computes = set(missing), reason is Hold.COMPUTE
-        with placeholders():
-            for weight in missing:
-                weight.begin_computing(served[weight.id]) if computes else weight.fill(served[weight.id])
-        for weight in [weight for weight in weights if weight not in emptied] if computes else weights:
-            weight.hold(reason)
-        del served  # The generator's frame must not keep a weight alive.
+        if exposed := Weights.current.exposed:
+            served = {
+                weight.id: served[weight.id] for weight in weights if weight.id in served and weight not in exposed
+            }
+        computes, holding, emptied = reason is Hold.COMPUTE, list[Weight](), list[Weight]()
+        swapped, rest = swapping.swap_in(weights, served) if computes else ([], weights)
         try:
-            with untracked([] if computes else weights):
+            emptied = [weight for weight in rest if not weight.await_whole()]
+            if missing := [weight for weight in emptied if weight.id not in served]:
+                served = {**served, **dict(zip(map(_ID, missing), fetch(missing, what), strict=True))}
+            for weight in emptied:
+                weight.fill(served[weight.id])
+            for weight in rest:
+                holding.append(weight)
+                weight.hold(reason)
+            del served  # The generator's frame must not keep a weight alive.
+            with nullcontext() if computes else untracked(weights):
                 yield
         finally:
-            with placeholders():
-                rest = [w for w in weights if not (computes and w in emptied and w.end_computing())]
-            _let_go(rest, reason, emptied)
+            if holding := (left := swapping.swap_out(swapped)) + holding:
+                _let_go(holding, reason, {*left, *emptied})
 
 
 def _let_go(weights: Sequence[Weight], reason: Hold, emptied: set[Weight]) -> None:

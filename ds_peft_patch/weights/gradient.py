@@ -41,7 +41,7 @@ class Gradient(Weight):
         self.scale, self.multiplier, self.zeroed = 1.0, 1.0, False
         self.shown = 0  # the id() of the alias that is `p.grad` itself
         self.version, self.holds, self.recent, self.aliases = 0, [], {}, weakref.WeakValueDictionary()
-        self.interceptor = self.twins = self.addresses = self.kept = self._engine = None
+        self.interceptor = self.twins = self.addresses = self.kept = self.engine_ref = None
 
     @property
     def factor(self) -> float:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 from enum import Enum
+from operator import attrgetter
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,18 +27,19 @@ class Format(Enum):
     MICS = "sharded by MiCS"
 
 
+def of_param(path: str) -> Any:
+    """A property that runs no Python. A step reads these ten thousand times."""
+    return property(attrgetter(f"param.{path}"))
+
+
 class Shards:
     """Each rank has one of N equal slices of the flattened weight. The last end in padding, on 0.16 of garbage."""
 
     param: nn.Parameter
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.param.ds_shape
-
-    @property
-    def numel(self) -> int:
-        return self.param.ds_numel
+    shape: torch.Size = of_param("ds_shape")
+    numel: int = of_param("ds_numel")
+    shard_numel: int = of_param("ds_tensor.ds_numel")  # with the padding, and so the same on all ranks
+    stored: Tensor = of_param("ds_tensor")  # `padded_shard` without the cost of a view, to copy from at once
 
     @property
     def nbytes(self) -> int:
@@ -94,11 +97,6 @@ class Shards:
         return ""
 
     @property
-    def shard_numel(self) -> int:
-        """With the padding, and so the same on all ranks."""
-        return self.param.ds_tensor.ds_numel
-
-    @property
     def span(self) -> tuple[int, int]:
         """The part of the flattened weight that this rank owns."""
         size, numel = self.shard_numel, self.numel
@@ -108,11 +106,6 @@ class Shards:
     @property
     def padded_shard(self) -> Tensor:
         return _DATA.__get__(self.param.ds_tensor)
-
-    @property
-    def stored(self) -> Tensor:
-        """`padded_shard` for code that only copies from it at once, without the cost of a view."""
-        return self.param.ds_tensor
 
     @property
     def factor(self) -> float:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -26,7 +28,8 @@ OWN_TRANSFER = 1 << 20  # bytes from which a weight is gathered straight into it
 BUNDLE = 1 << 23  # bytes of smaller weights that share one transfer
 
 Servable = Weight | RetainedShard
-_ID, _SHAPE, _DEVICE = map(attrgetter, ("id", "shape", "device"))
+_ID, _SHAPE, _DEVICE, _STORED = map(attrgetter, ("id", "shape", "device", "stored"))
+_KIND = attrgetter("nbytes", "dtype")
 
 
 def channel_of(weight: Weight) -> Channel:
@@ -58,13 +61,12 @@ def retain_all() -> None:
             serve_from_now_on(weight)
 
 
-class _Bundle:
+class _Bundle(NamedTuple):
     """Weights that travel in one buffer."""
 
-    def __init__(self) -> None:
-        self.weights: list[Servable] = []
-        self.shards: list[Tensor] = []  # padded
-        self.nbytes = 0  # of all ranks' shards
+    weights: list[Servable]
+    shards: list[Tensor]  # padded
+    widths: tuple[int, ...]  # of those
 
 
 class Gather:
@@ -155,14 +157,14 @@ class Gather:
                 torch.cat(shards, out=row)
                 continue
             crossed = True
-            for shard, part in zip(shards, row.split([len(shard) for shard in shards]), strict=True):
+            for shard, part in zip(shards, row.split(list(bundle.widths)), strict=True):
                 part.copy_(shard, non_blocking=not self.is_on_host)
         return crossed
 
     def _allocate(self, bundle: _Bundle, *, as_one: bool = False) -> Room:
         if self._into and not as_one:
             return Room([self._into[weight.id] for weight in bundle.weights])
-        widths, ranks = tuple(map(Tensor.numel, bundle.shards)), self._channel.size if self._receives else 1
+        widths, ranks = bundle.widths, self._channel.size if self._receives else 1
         shapes = () if as_one or not self._receives else tuple(map(_SHAPE, bundle.weights))
         layout = Layout(self._device, bundle.shards[0].dtype, ranks, (sum(widths),) if as_one else widths, shapes)
         return self._spare.take(layout)
@@ -191,17 +193,30 @@ def broadcast(tensors: Sequence[Tensor], source: int, like: Weight, what: str) -
 
 
 def _bundles(weights: Sequence[Servable], ranks: int) -> list[_Bundle]:
-    bundles, filling = list[_Bundle](), dict[torch.dtype, _Bundle]()
-    for weight in weights:
-        size, dtype = (shard := weight.stored).nbytes * ranks, shard.dtype
-        if size >= OWN_TRANSFER or not (bundle := filling.get(dtype)) or bundle.nbytes + size > BUNDLE:
-            bundles.append(bundle := _Bundle())
-            if size < OWN_TRANSFER:
-                filling[dtype] = bundle
-        bundle.weights.append(weight)
-        bundle.shards.append(shard)
-        bundle.nbytes += size
-    return bundles
+    shards = list(map(_STORED, weights))
+    return [
+        _Bundle(list(map(weights.__getitem__, places)), list(map(shards.__getitem__, places)), widths)
+        for places, widths in _sort_into_bundles(tuple(map(_KIND, shards)), ranks, OWN_TRANSFER, BUNDLE)
+    ]
+
+
+@functools.lru_cache(maxsize=64)
+def _sort_into_bundles(
+    shards: tuple[tuple[int, torch.dtype], ...], ranks: int, alone_from: int, limit: int
+) -> list[tuple[list[int], tuple[int, ...]]]:
+    """From each shard's bytes and dtype: the places and widths of each bundle's. A model has few kinds of block."""
+    bundles, filling, sizes = list[list[int]](), dict[torch.dtype, list[int]](), dict[torch.dtype, int]()
+    for place, (nbytes, dtype) in enumerate(shards):
+        if (size := nbytes * ranks) >= alone_from:
+            bundles.append([place])
+            continue
+        if dtype not in filling or sizes[dtype] + size > limit:
+            filling[dtype], sizes[dtype] = [], 0
+            bundles.append(filling[dtype])
+        filling[dtype].append(place)
+        sizes[dtype] += size
+    widths = [nbytes // dtype.itemsize for nbytes, dtype in shards]
+    return [(places, tuple(widths[place] for place in places)) for places in bundles]
 
 
 def batches(sized: Iterable[tuple[T, int]], limit: int = 0) -> Iterator[list[T]]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ds_peft_patch.errors import UnsupportedError
 from ds_peft_patch.upstream import Optimizer
 from ds_peft_patch.weights import streams
-from ds_peft_patch.weights.shards import Shards, raw
+from ds_peft_patch.weights.shards import Shards, of_param, raw
 from ds_peft_patch.weights.state import Weights
 
 if TYPE_CHECKING:
@@ -52,7 +52,6 @@ class Hold(Enum):
 
 # Under DeepSpeed's own holds, an engine or `param.partition()` may release the weight, as it does without the plugin.
 _PINNING = frozenset((Hold.COMPUTE, Hold.READ, Hold.WRITE))
-_COMPUTE = Hold.COMPUTE  # Looking up a member of an enum is slow.
 
 
 class Owner(Protocol):
@@ -97,8 +96,8 @@ class Weight(Shards):
         self.merged: tuple[set[str], Tensor | None] | None = None
         # All that have ever shared its shard, if any has. Each rank collects a dead one in its own time.
         self.twins: weakref.WeakSet[Weight] | None = None
-        self._statuses = type(param.ds_status)._member_map_
-        self._engine: weakref.ref[Owner] | None = None
+        self.statuses = type(param.ds_status)._member_map_
+        self.engine_ref: weakref.ref[Owner] | None = None
         self._refusal: RemovableHandle | None = None
         self.hooks: list[RemovableHandle] = []  # by which its engine gets its gradients
         param._zero_patch = Weights.current.by_id[self.id] = self
@@ -120,9 +119,15 @@ class Weight(Shards):
         """In any of the three states that are."""
         return self.param.ds_status._name_ == "AVAILABLE"
 
+    @property
+    def is_released(self) -> bool:
+        return self.param.ds_status._name_ == "NOT_AVAILABLE"
+
     def await_whole(self) -> bool:
         """`is_whole`, after waiting for a weight that is in flight."""
-        if self.param.ds_status._name_ == "INFLIGHT" and (engine := self.engine):
+        if (status := self.param.ds_status._name_) != "INFLIGHT":
+            return status == "AVAILABLE"
+        if engine := self.engine:
             engine.await_prefetch(self)
         return self.is_whole
 
@@ -141,36 +146,8 @@ class Weight(Shards):
             self.users.discard(PIN)
         self.refresh()
 
-    def begin_computing(self, value: Tensor) -> None:
-        """`fill` and `hold(Hold.COMPUTE)` of a released weight, inside `raw()`. A step does this thousands of times."""
-        param, interceptor = self.param, self.interceptor
-        _DATA.__set__(param, value)
-        param.ds_status = self._statuses["AVAILABLE"]
-        self.holds.append(_COMPUTE)
-        if self._engine:
-            set.add(param.ds_active_sub_modules, PIN)
-        if interceptor is not None and not interceptor.in_use:
-            interceptor.begin_use()
-
-    def end_computing(self) -> bool:
-        """`let_go` and `release` after that, inside `raw()`. False, and nothing done, if there is more to do."""
-        param, interceptor, empty = self.param, self.interceptor, self.placeholder
-        users = param.ds_active_sub_modules
-        if len(self.holds) > 1 or len(users) > (PIN in users) or self.merged or interceptor is None:
-            return False
-        if empty is None or empty.dtype != param.dtype or interceptor.written:
-            return False
-        self.holds.clear()
-        set.clear(users)
-        interceptor.end_use()
-        _DATA.__set__(param, empty)
-        param.ds_status = self._statuses["NOT_AVAILABLE"]
-        return True
-
-    @property
-    def users(self) -> set[int]:
-        """The ids of the modules that an engine is running with it. DeepSpeed adds to and discards from this set."""
-        return self.param.ds_active_sub_modules
+    # The ids of the modules that an engine is running with it. DeepSpeed adds to and discards from this set.
+    users: set[int] = of_param("ds_active_sub_modules")
 
     @property
     def data(self) -> Tensor:
@@ -205,7 +182,7 @@ class Weight(Shards):
             self.data = stand_in(self.shape, self.data)
 
     def drop_true_shape(self) -> None:
-        if self.param.ds_status._name_ == "NOT_AVAILABLE":
+        if self.is_released:
             self.release()
 
     @contextmanager
@@ -269,7 +246,7 @@ class Weight(Shards):
 
     @property
     def engine(self) -> Owner | None:
-        return self._engine() if self._engine else None
+        return self.engine_ref() if self.engine_ref else None
 
     @property
     def budget(self) -> int:
@@ -288,12 +265,12 @@ class Weight(Shards):
         return optimizer if optimizer and optimizer.get_param_id(self.param) in optimizer.grad_position else None
 
     def attach(self, engine: Owner) -> None:
-        self._engine = weakref.ref(engine)
+        self.engine_ref = weakref.ref(engine)
         self.accept_gradients()
 
     def detach(self) -> None:
         self.await_whole()
-        self._engine = self.engine_dtype = self.kept = None
+        self.engine_ref = self.engine_dtype = self.kept = None
         self.users.clear()
         self.param.is_external_param = False
         vars(self.param).pop("ds_z3_leaf_module", None)
@@ -317,7 +294,7 @@ class Weight(Shards):
         )
 
     def _set_status(self, name: str) -> None:
-        self.param.ds_status = self._statuses[name]
+        self.param.ds_status = self.statuses[name]
 
 
 def placeholders(weights: Sequence[Weight] = ()) -> AbstractContextManager[None]:

@@ -51,13 +51,16 @@ class PartitionedTensor(Alias):
 class Interceptor(set[int]):
     """Takes the place of the weight's set of users, and so learns when an engine starts and stops using it."""
 
+    __slots__ = ("_seen", "in_use", "intercepting", "ordinary", "tracked", "version", "weight")
+
     def __init__(self, weight: Weight) -> None:
         super().__init__(weight.users)
         self.weight = weight
         self.ordinary: type[nn.Parameter] = type(weight.param)  # the parameter's own class
         self.in_use = True  # whether the parameter has its own class now
-        self._intercepting = _subclass(cast(Any, self.ordinary))
-        self._tracked: list[Tensor] = []
+        self.intercepting = _subclass(cast(Any, self.ordinary))
+        self.tracked: list[Tensor] = []
+        self.version = self._seen = 0  # torch's counts of writes, when the whole copy last matched the shard
         self.written = False
         weight.interceptor = weight.param.ds_active_sub_modules = self
         weight.placeholder = None
@@ -89,36 +92,32 @@ class Interceptor(set[int]):
         weight = self.weight
         if (self or weight.holds) and weight.is_whole:
             if not self.in_use:
-                self.begin_use()
+                self._begin_use()
         elif self.in_use:
             try:
                 if self.written or weight.merged:
                     write.keep_changes([weight], "changing a weight inside a forward")
             finally:
-                self.end_use()
+                self._end_use()
 
     @property
     def written(self) -> bool:
-        if not self.in_use:
-            return False
-        if self._written or self.weight.param._version != self._version:
-            return True
-        return (self._tracked_versions() if self._tracked else 0) != self._seen
+        return self.in_use and (self.weight.param._version != self.version or self._tracked_versions() != self._seen)
 
     @written.setter
     def written(self, value: bool) -> None:
-        self._written, self._seen = value, self._tracked_versions()
+        self._seen = self._tracked_versions()
         with raw():
-            self._version = self.weight.param._version
+            self.version = -1 if value else self.weight.param._version
 
     def tracked_data(self) -> Tensor:
         """The whole copy, for code whose writes count as `written`. Each `.data` has its own counter, so is kept."""
         data = self.weight.data
-        if len(self._tracked) == _MOST_TRACKED:
-            self._tracked.clear()
+        if len(self.tracked) == _MOST_TRACKED:
+            self.tracked.clear()
             self.written = True  # At worst, that stores the same values again.
         if not data.is_inference():
-            self._tracked.append(data)
+            self.tracked.append(data)
         return data
 
     def uninstall(self) -> None:
@@ -127,17 +126,17 @@ class Interceptor(set[int]):
         weight.param.__class__, weight.param.ds_active_sub_modules, weight.interceptor = self.ordinary, set(self), None
         weight.unguard_placeholder()
 
-    def begin_use(self) -> None:
+    def _begin_use(self) -> None:
         param = self.weight.param
         param.__class__ = self.ordinary
-        self.in_use, self._written, self._version, self._seen = True, False, param._version, 0
+        self.in_use, self.version, self._seen = True, param._version, 0
 
-    def end_use(self) -> None:
-        self.in_use, self._tracked = False, []
-        self.weight.param.__class__ = self._intercepting
+    def _end_use(self) -> None:
+        self.in_use, self.tracked, self._seen = False, [], 0
+        self.weight.param.__class__ = self.intercepting
 
     def _tracked_versions(self) -> int:
-        return sum(tensor._version for tensor in self._tracked)
+        return sum([tensor._version for tensor in self.tracked]) if self.tracked else 0
 
 
 @TRUE_WEIGHTS.installs("torch", uses=["autograd.function._SingleLevelFunction", "_C._set_throw_on_mutable_data_ptr"])
