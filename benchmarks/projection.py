@@ -72,7 +72,7 @@ def table(results: dict[str, Any]) -> str:
             exchanges = row["plugin"]["exchanges"]
             if quantities[0] == "hidden":  # A lookup brings every rank's rows.
                 ours *= target.ranks / measured.ranks
-            elif exchanges > 1:
+            elif row["job"] != "adapter state dict":  # That asks for all layers at once.
                 exchanges *= target.size.layers / measured.size.layers
             lines.append([name, row["job"], *_columns(target, ours, theirs, exchanges)])
         moved = 2 * _volume(target, "total")  # forward and backward
