@@ -28,12 +28,12 @@ TARGETS = {
     "8B on 8": Job(Size(128256, 4096, 14336, 32, 1024), 8, 2),
     "70B on 64": Job(Size(128256, 8192, 28672, 80, 1024), 64, 2),
 }
-# job: what the plugin's bytes and the recipe's are proportional to
+# job: what the plugin's bytes and the recipe's are proportional to, and whether it asks for each layer in turn
 _MOVES = {
-    ("look up 512 tokens", "GatheredParameters on the table"): ("hidden", "table"),
-    ("adapter state dict", "Trainer's consolidation"): ("adapter", "total"),
-    ("merge_adapter", "layer by layer"): ("adapter", "blocks"),
-    ("frozen forward, 128 tokens", "a second engine"): ("total", "total"),
+    ("look up 512 tokens", "GatheredParameters on the table"): ("hidden", "table", False),
+    ("adapter state dict", "Trainer's consolidation"): ("adapter", "total", False),
+    ("merge_adapter", "layer by layer"): ("adapter", "blocks", True),
+    ("frozen forward, 128 tokens", "a second engine"): ("total", "total", True),
 }
 
 
@@ -63,8 +63,9 @@ def table(results: dict[str, Any]) -> str:
     lines = []
     for name, target in TARGETS.items():
         for row in results["rows"]:
-            if not (quantities := _MOVES.get((row["job"], row["against"]))):
+            if not (moves := _MOVES.get((row["job"], row["against"]))):
                 continue
+            quantities, by_layer = moves[:2], moves[2]
             ours, theirs = (
                 row[way]["bytes"] * _volume(target, quantity) / _volume(measured, quantity)
                 for way, quantity in zip(("plugin", "recipe"), quantities, strict=True)
@@ -72,7 +73,7 @@ def table(results: dict[str, Any]) -> str:
             exchanges = row["plugin"]["exchanges"]
             if quantities[0] == "hidden":  # A lookup brings every rank's rows.
                 ours *= target.ranks / measured.ranks
-            elif row["job"] != "adapter state dict":  # That asks for all layers at once.
+            if by_layer:
                 exchanges *= target.size.layers / measured.size.layers
             lines.append([name, row["job"], *_columns(target, ours, theirs, exchanges)])
         moved = 2 * _volume(target, "total")  # forward and backward
