@@ -9,17 +9,14 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ds_peft_patch.patches import BLOCK_FETCH
 from ds_peft_patch.step import saved
 from ds_peft_patch.step.engine import all_engines
 from ds_peft_patch.wrapping import wrapped
 
-_LINEAR, _AUTOCAST, _IS_TRACED = (
-    torch._C._nn.linear,
-    torch._C._is_any_autocast_enabled,
-    torch.compiler.is_dynamo_compiling,
-)
+_LINEAR, _AUTOCAST = torch._C._nn.linear, torch._C._is_any_autocast_enabled
 
 
 @BLOCK_FETCH.installs("deepspeed", uses=["runtime.zero.linear.LinearFunctionForZeroStage3"])
@@ -37,14 +34,14 @@ def _fetching_blocks() -> Iterator[None]:
 
 def _linear(function: Callable[..., Tensor], x: Tensor, param: Tensor, bias: Tensor | None = None) -> Tensor:
     """The choice depends on the weight and not on who calls: a recomputation must save what the forward saved."""
-    weight = None if _IS_TRACED() else param.__dict__.get("_zero_patch")
+    weight = None if is_dynamo_compiling() else param.__dict__.get("_zero_patch")
     engine = weight.engine if weight and weight.param is param and weight.is_whole else None
     block = engine.runner.block_of.get(weight) if engine else None
     if not weight or not engine or not block or (_AUTOCAST() and _is_cast(param)):
         return function(x, param) if bias is None else function(x, param, bias)
     if (block.is_resident and saved.keeps_views()) or not torch.is_grad_enabled() or saved.is_by_reference(param):
         return _LINEAR(x, param) if bias is None else _product(x, param, bias)
-    with saved.by_reference_of(weight, functools.partial(engine.runner.read_in_backward, block)):
+    with saved.watching([weight], functools.partial(engine.runner.read_in_backward, block)), saved.by_reference():
         return _product(x, param, bias)
 
 

@@ -221,17 +221,6 @@ def by_reference() -> AbstractContextManager[None]:
     return torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack)
 
 
-def by_reference_of(weight: Weight, read: Reader) -> AbstractContextManager[None]:
-    """`watching` and `by_reference` in one, for a single operation with grad on."""
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
-        return nullcontext()
-    with placeholders():
-        param = weight.param
-        watched = {_STORAGE_OF(param): [Place(weight, param.storage_offset(), param.dtype, read)]}
-    hooks = _Hooks(_hooks_in_force(), watched)
-    return torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack)
-
-
 def keeps_views() -> bool:
     """Whether a view of a weight that stays whole costs nothing to save. A user's hooks might copy it to the host."""
     hooks = _hooks_in_force()
