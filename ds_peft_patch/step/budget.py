@@ -97,13 +97,16 @@ def confirm(weights: Sequence[Weight], what: str, *, patient: bool = False) -> t
     """Of the released ones: the copies that are current on all ranks that are here, and the other weights."""
     released = [weight for weight in weights if not weight.await_whole()]
     values = {weight.id: value for weight in released if (value := cache.current(weight)) is not None}
+
+    def lacking(among: Sequence[Weight]) -> list[Weight]:
+        return [weight for weight in among if weight.id not in values] if len(values) < len(released) else []
+
     for channel, shared in transfer.by_channel(released).items():
-        missing = [weight.id for weight in shared if weight.id not in values] if len(values) < len(released) else []
+        missing = [weight.id for weight in lacking(shared)]
         for ids in channel.together(what, ("kept", weights[0].id), missing, patient=patient).notes.values():
             for key in values.keys() & ids:
                 del values[key]
-    stale = [weight for weight in released if weight.id not in values] if len(values) < len(released) else []
-    cache.drop(stale)
+    cache.drop(stale := lacking(released))
     return values, stale
 
 

@@ -64,7 +64,7 @@ class EnginelessRunner(Runner):
                 weight.refuse_gradients(frame.block.name)
 
     def read_in_backward(self, block: Block, weight: Weight) -> Tensor:
-        value = self.fetcher.get(block).get(weight.id) if in_backward() and weight.state is State.RELEASED else None
+        value = self.fetcher.get(block).get(weight.id) if in_backward() and weight.is_released else None
         return saved.read_alone(weight) if value is None else value
 
     def _use_cache(self, root: nn.Module) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from ds_peft_patch.upstream import Offload
-from ds_peft_patch.weights import State, Weight, modules_under, weights_among
+from ds_peft_patch.weights import Weight, modules_under, weights_among
 from ds_peft_patch.wrapping import replaced
 
 ModuleState = dict[str, Any]  # a module's __dict__
@@ -100,7 +100,7 @@ def allow_another_backward(module: nn.Module) -> None:
 def fill_hollow(module: nn.Module) -> None:
     """DeepSpeed gathers nothing for a module whose released weights all have size zero, and then misses them."""
     for weight in weights_among(module._parameters.values()):
-        if not weight.numel and weight.state is State.RELEASED:
+        if not weight.numel and weight.is_released:
             weight.fill(weight.data.new_empty(weight.shape))
 
 

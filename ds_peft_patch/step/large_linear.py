@@ -8,17 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
-from ds_peft_patch.weights import State, Weight, Weights, pieces, transfer, weight_of
+from ds_peft_patch.weights import Weight, Weights, pieces, transfer, weight_of
 
 
 def weight_in_pieces(module: nn.Module) -> Weight | None:
     weight = weight_of(module._parameters.get("weight")) if type(module).forward is nn.Linear.forward else None
-    if (
-        not weight
-        or weight.state is not State.RELEASED
-        or not pieces.are_worthwhile(weight)
-        or weight in Weights.current.exposed
-    ):
+    if not weight or not weight.is_released or not pieces.are_worthwhile(weight) or weight in Weights.current.exposed:
         return None
     learns = weight.param.requires_grad and torch.is_grad_enabled()
     return None if learns or weight.kind is not nn.Parameter else weight

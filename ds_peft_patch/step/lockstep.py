@@ -16,7 +16,7 @@ from ds_peft_patch.ranks import setup
 from ds_peft_patch.step import gradients
 from ds_peft_patch.step.engine import Engine, engine_of_weight
 from ds_peft_patch.upstream import DeepSpeedEngine
-from ds_peft_patch.weights import State, Weight, gather, transfer, weight_of, weights_among, weights_in
+from ds_peft_patch.weights import Weight, gather, transfer, weight_of, weights_among, weights_in
 from ds_peft_patch.wrapping import Call, replaced
 
 
@@ -107,7 +107,7 @@ def _in_round(
     engine = engine_of_weight(weight_of(next(iter(params), None)))
     if not engine or not engine.lockstep or (channel := engine.lockstep).is_agreed:
         return call()
-    if not (missing := [weight for weight in weights_among(params) if weight.state is State.RELEASED]):
+    if not (missing := [weight for weight in weights_among(params) if weight.is_released]):
         return call()
     names = deepspeed.param_names if (deepspeed := engine.deepspeed()) else {}
     what = f"gathering {names.get(missing[0].param, 'a parameter')}"

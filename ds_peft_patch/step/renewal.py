@@ -11,7 +11,7 @@ import torch
 
 from ds_peft_patch.ranks.protocol import digest
 from ds_peft_patch.step import budget
-from ds_peft_patch.weights import State, Weight, cache, transfer
+from ds_peft_patch.weights import Weight, cache, transfer
 
 
 class Renewal:
@@ -42,7 +42,7 @@ class Renewal:
             with torch.inference_mode(False), channel.watched("in the optimizer step"):
                 (gather := transfer.Gather(shared, channel, into=self._rows)).start()
                 gather.values()
-        for channel, shared in transfer.by_channel(w for w in rest if w.state is State.RELEASED).items():
+        for channel, shared in transfer.by_channel(w for w in rest if w.is_released).items():
             with channel.watched("in the optimizer step"):
                 (gather := transfer.Gather(shared, channel)).start()
                 values = gather.values()
@@ -51,7 +51,7 @@ class Renewal:
                 if weight.kept:
                     self._copies[weight] = weight.kept
         for weight in self._persistent:
-            if weight in known and weight.state is State.RELEASED:
+            if weight in known and weight.is_released:
                 weight.fill(known[weight])
         self._is_done = True
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from operator import attrgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -25,11 +24,10 @@ from ds_peft_patch.weights.gradient import Gradient
 from ds_peft_patch.weights.shards import Format
 from ds_peft_patch.weights.state import Weights, thread
 from ds_peft_patch.weights.streams import make_current
-from ds_peft_patch.weights.weight import Hold, Weight, placeholders, released_on_error, untracked
+from ds_peft_patch.weights.weight import Hold, Weight, id_of, placeholders, released_on_error, untracked
 
 StateDict = dict[str, Any]  # tensors, and whatever a module's get_extra_state returns
 Device: TypeAlias = torch.device | str | None
-_ID = attrgetter("id")
 
 
 def request(
@@ -43,7 +41,7 @@ def request(
     meanwhile: Callable[[], object] | None = None,
 ) -> Reply:
     """Ask for `weights`. If all ranks agree on them and on `method`, the caller must now gather by that method."""
-    ids = sorted(map(_ID, weights))
+    ids = sorted(map(id_of, weights))
     if logger.isEnabledFor(logging.DEBUG):
         size = f"{len(ids)} weight(s), {sum(weight.nbytes for weight in weights):,} bytes"
         logger.debug("ds_peft_patch: rank %s gathers %s: %s", Activity.current.rank, size, doing(what))
@@ -211,7 +209,7 @@ def held(weights: Sequence[Weight], what: str, reason: Hold, served: Mapping[int
         try:
             emptied = [weight for weight in rest if not weight.await_whole()]
             if missing := [weight for weight in emptied if weight.id not in served]:
-                served = {**served, **dict(zip(map(_ID, missing), fetch(missing, what), strict=True))}
+                served = {**served, **dict(zip(map(id_of, missing), fetch(missing, what), strict=True))}
             for weight in emptied:
                 weight.fill(served[weight.id])
             for weight in rest:

@@ -91,6 +91,10 @@ class Gradient(Weight):
     def is_whole(self) -> bool:
         return False
 
+    @property
+    def is_released(self) -> bool:
+        return True
+
     def await_whole(self) -> bool:
         return False
 

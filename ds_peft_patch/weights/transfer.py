@@ -21,14 +21,14 @@ from ds_peft_patch.weights.buffers import Buffers, Layout, Room
 from ds_peft_patch.weights.gradient import Gradient
 from ds_peft_patch.weights.retained import Keeper, RetainedShard
 from ds_peft_patch.weights.state import Weights
-from ds_peft_patch.weights.weight import Weight
+from ds_peft_patch.weights.weight import Weight, id_of
 from ds_peft_patch.wrapping import T
 
 OWN_TRANSFER = 1 << 20  # bytes from which a weight is gathered straight into its own buffer
 BUNDLE = 1 << 23  # bytes of smaller weights that share one transfer
 
 Servable = Weight | RetainedShard
-_ID, _SHAPE, _DEVICE, _STORED = map(attrgetter, ("id", "shape", "device", "stored"))
+_SHAPE, _DEVICE, _STORED = map(attrgetter, ("shape", "device", "stored"))
 _KIND = attrgetter("nbytes", "dtype")
 
 
@@ -138,7 +138,7 @@ class Gather:
             if len(bundle.weights) > 1:
                 room = self._unpack(bundle, room)
             self.rooms.append(room)
-            self._values.update(zip(map(_ID, bundle.weights), room.values, strict=False))
+            self._values.update(zip(map(id_of, bundle.weights), room.values, strict=False))
         return self._values
 
     def _unpack(self, bundle: _Bundle, wire: Room) -> Room:

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
+from operator import attrgetter
 from typing import TYPE_CHECKING, Protocol
 
 import torch
@@ -52,6 +53,7 @@ class Hold(Enum):
 
 # Under DeepSpeed's own holds, an engine or `param.partition()` may release the weight, as it does without the plugin.
 _PINNING = frozenset((Hold.COMPUTE, Hold.READ, Hold.WRITE))
+id_of = attrgetter("id")
 
 
 class Owner(Protocol):
@@ -332,7 +334,7 @@ def shows_placeholders() -> bool:
 @contextmanager
 def released_on_error(weights: Sequence[Weight]) -> Iterator[None]:
     """Around one of DeepSpeed's gathers. If that runs out of memory, it leaves weights half gathered for good."""
-    released = [weight for weight in weights if weight.state is State.RELEASED]
+    released = [weight for weight in weights if weight.is_released]
     try:
         yield
     except BaseException:

@@ -13,7 +13,7 @@ from ds_peft_patch.weights.alias import Alias, Intercepted, tracks, view_in, wei
 from ds_peft_patch.weights.shards import raw
 from ds_peft_patch.weights.state import Weights
 from ds_peft_patch.weights.tensor import callers, views, whole
-from ds_peft_patch.weights.weight import State, Weight
+from ds_peft_patch.weights.weight import Weight
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -36,7 +36,7 @@ def on_cpu(tensor: Tensor) -> Tensor:
 def bring_to_cpu(aliases: Iterable[Alias]) -> list[Tensor]:
     """Ahead of `on_cpu` for each, in batches. The result must be kept until then."""
     found = dict.fromkeys(filter(None, map(weight_behind, aliases)))
-    released = [weight for weight in found if weight.state is State.RELEASED and weight not in Weights.current.exposed]
+    released = [weight for weight in found if weight.is_released and weight not in Weights.current.exposed]
     values = []
     for batch in transfer.batches((weight, weight.nbytes) for weight in released):
         for weight, value in zip(batch, gather.read(batch, "saving weights", "cpu"), strict=True):
