@@ -1,9 +1,16 @@
 """What a Trainer under DeepSpeed needs on a machine with no GPU, with the plugin or without."""
 
+import atexit
 import importlib
 import os
+import time
 
 import wrapt
+
+# gloo's thread takes the GIL to free the last collective's tensors, and aborts the process if Python is ending by then
+# (pytorch/pytorch#179291). A run with the plugin gets no such help, which might hide a fault of ours.
+if os.environ.get("DS_PEFT_PATCH") != "1":
+    atexit.register(time.sleep, 0.2)
 
 for name in os.environ.get("STAND_INS", "").split():
     importlib.import_module(f"for_{name}")
